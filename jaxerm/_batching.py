@@ -1,4 +1,4 @@
-"""Mapping over a batch: in chunks that fit a memory budget, across devices, with progress."""
+"""Mapping over a batch: in chunks that fit a memory budget, and across devices."""
 
 import contextlib
 import functools
@@ -22,7 +22,6 @@ from jaxerm._checks import is_traced
 _AXIS = "jaxerm_members"
 _CACHE_BYTES = 2**22
 """On a CPU, chunks of about this size stay in cache and beat larger ones."""
-_PROGRESS_PARTS = 16
 _CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 
 
@@ -61,6 +60,14 @@ def budget(memory: float | None, needed: float = 0) -> int:
     return int(memory)
 
 
+def chunk_length(member_bytes: float, memory: float | None, least: int = 1) -> int:
+    """Return how many members to take at once. `map_members` describes the arguments."""
+    chunk = budget(memory, member_bytes) // max(int(member_bytes), 1)
+    if jax.default_backend() == "cpu":
+        return min(chunk, max(int(_CACHE_BYTES // max(member_bytes, 1)), least))
+    return chunk
+
+
 def map_members(
     function: Callable[[Any], Any],
     members: Any,
@@ -83,10 +90,8 @@ def map_members(
         least: The chunk size below which shared products lose more than the cache gains.
         one_at_a_time: Whether to keep `vmap` away from the function, whatever the budget.
     """
-    size = _batch_size(members)
-    chunk = budget(memory, member_bytes) // max(int(member_bytes), 1)
-    if jax.default_backend() == "cpu":
-        chunk = min(chunk, max(int(_CACHE_BYTES // max(member_bytes, 1)), least))
+    size = batch_size(members)
+    chunk = chunk_length(member_bytes, memory, least)
 
     def on_one_device(function: Any, share: Any) -> Any:
         return _map_chunks(function, share, 1 if one_at_a_time else chunk)
@@ -157,25 +162,6 @@ def chunked(
     return wrapped
 
 
-def in_parts(function: Callable[[Any], Any], members: Any, *, progress: bool, label: str) -> Any:
-    """Call a compiled batch function once, or with `progress` on equal parts under a bar."""
-    if not progress:
-        return function(members)
-    if is_traced(members):
-        raise ValueError("progress=True needs a call made outside jit, vmap and grad.")
-    from tqdm.auto import tqdm
-
-    size = _batch_size(members)
-    length = math.ceil(size / _PROGRESS_PARTS)
-    parts = []
-    with tqdm(total=size, desc=label, disable=jax.process_index() != 0) as bar:
-        for start in range(0, size, length):
-            chosen = np.minimum(np.arange(start, start + length), size - 1)
-            parts.append(jax.block_until_ready(function(_take(members, chosen))))
-            bar.update(min(length, size - start))
-    return jax.tree.map(lambda *leaves: jnp.concatenate(leaves)[:size], *parts)
-
-
 def on_all_devices(tree: Any) -> Any:
     """Replicate the arrays that are committed to one device, which would bar spreading."""
     if is_traced(tree) or (mesh := _mesh()) is None or jax.process_count() > 1:
@@ -205,17 +191,19 @@ def _mesh() -> Mesh | None:
     return Mesh(np.array(jax.devices()), (_AXIS,))
 
 
-def _batch_size(members: Any) -> int:
+def batch_size(members: Any) -> int:
+    """Return the length of the leaves' leading axis."""
     return jax.tree.leaves(members)[0].shape[0]
 
 
-def _take(members: Any, chosen: Any) -> Any:
+def take(members: Any, chosen: Any) -> Any:
+    """Index the leaves' leading axis."""
     return jax.tree.map(lambda leaf: leaf[chosen], members)
 
 
 def _pad(members: Any, extra: int) -> Any:
-    size = _batch_size(members)
-    return _take(members, jnp.minimum(jnp.arange(size + extra), size - 1)) if extra else members
+    size = batch_size(members)
+    return take(members, jnp.minimum(jnp.arange(size + extra), size - 1)) if extra else members
 
 
 def _map_chunks(function: Callable[[Any], Any], members: Any, largest: int) -> Any:
@@ -224,7 +212,7 @@ def _map_chunks(function: Callable[[Any], Any], members: Any, largest: int) -> A
     The last chunk overlaps its neighbour. Unlike the remainder of `lax.map`, that compiles the
     function once; unlike padding, it does not copy the members.
     """
-    size = _batch_size(members)
+    size = batch_size(members)
     if min(size, largest) == 1:
         return lax.map(jax.checkpoint(function), members)
     function = jax.vmap(function)

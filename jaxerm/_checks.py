@@ -23,6 +23,11 @@ def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
+def is_staged(*trees: Any) -> bool:
+    """Tell whether results would be traced, as they are inside `jit` even for concrete leaves."""
+    return is_traced(trees, jax.device_put(np.float32(0)))
+
+
 def namespace(value: Any) -> Any:
     """Pick NumPy for concrete values, which it checks without compiling, and JAX otherwise."""
     return jnp if is_traced(value) else np

@@ -16,6 +16,16 @@ def matmul(a: ArrayLike, b: ArrayLike) -> Array:
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
+def computed(values: Array) -> Array:
+    """Return the values, but keep a CPU's reductions from working them out again for themselves.
+
+    The library that XLA hands reductions to takes in the arithmetic before them, and runs it one
+    operation at a time, after any broadcast. A rounding that changes nothing stops it.
+    """
+    kind = jnp.finfo(values.dtype)
+    return lax.reduce_precision(values, kind.nexp, kind.nmant)
+
+
 def as_float(value: ArrayLike) -> Array:
     """Convert to an array, promoting integers and booleans to the default float."""
     return jnp.asarray(value, jnp.result_type(jnp.asarray(value), float))

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxerm._batching import in_parts, map_members
+from jaxerm._batching import map_members
 from jaxerm._checks import require
 from jaxerm._complexity._plan import SIGNS, Plan, make_plan
 from jaxerm._complexity._results import Complexity, LowerEstimate
 from jaxerm._numerics import norm, times
+from jaxerm._parts import in_parts
 from jaxerm.classes import FunctionClass, SupportClass
 
 

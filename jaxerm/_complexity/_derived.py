@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxerm import bounds
-from jaxerm._batching import budget, in_parts, map_members
+from jaxerm._batching import budget, map_members
 from jaxerm._checks import (
     as_design,
     as_key,
@@ -25,6 +25,7 @@ from jaxerm._complexity._plan import Plan, as_size, make_plan
 from jaxerm._complexity._results import ExpectedComplexity, FixedPoint
 from jaxerm._module import Module, static
 from jaxerm._numerics import mean_and_stderr, vary_together
+from jaxerm._parts import in_parts
 from jaxerm.classes import FunctionClass, Local
 from jaxerm.classes._local import second_moments
 

@@ -8,21 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxerm._batching import (
-    chunked,
-    in_parts,
-    map_marked,
-    on_all_devices,
-    partitioned,
-    split_marked,
-)
-from jaxerm._checks import finite, is_traced, require
+from jaxerm._batching import chunked, map_marked, on_all_devices, partitioned, split_marked
+from jaxerm._checks import finite, is_staged, is_traced, require
 from jaxerm._fitting.arguments import mark_batched, read_task
-from jaxerm._fitting.batch import solve, solve_batch
+from jaxerm._fitting.batch import shares_metric, solve, solve_batch
 from jaxerm._fitting.derivative import differentiable
 from jaxerm._fitting.result import Fit, Status, warn_of_failures
 from jaxerm._fitting.task import UNFINISHED, Task
 from jaxerm._numerics import vary_together
+from jaxerm._parts import in_parts, on_all_cores
 from jaxerm.losses import Loss
 from jaxerm.regularizers import Regularizer
 from jaxerm.solvers import Optax, Solver
@@ -110,7 +104,7 @@ def sweep(
     layout = mark_batched(task, "sweep")
     # Newton's finish is most of the compilation and seldom runs, so a call that can look at its
     # results leaves it out until some member needs it.
-    hasty = not progress and not is_traced(task, jnp.zeros(()) + 0)
+    hasty = not progress and not is_staged(task)
     result = fit_marked(task.replace(thorough=not hasty), *layout, progress)
     if hasty and np.any(np.asarray(result.status) == UNFINISHED):
         result = fit_marked(task, *layout)
@@ -151,9 +145,22 @@ def fit_marked(task: Task, marks: Task, size: Any, progress: bool = False) -> Fi
     flags = tuple(jax.tree.leaves(marks))
     if progress and is_traced(task):
         raise ValueError("progress=True needs a call made outside jit, vmap and grad.")
-    return in_parts(
-        lambda part: fit_many(merge(part), flags), members, progress=progress, label="fits"
-    )
+    data, own = task.data, marks.data.X
+
+    def fit_part(part: list[Any]) -> Fit:
+        if not own and shares_metric(task, len(part[0])):
+            return fit_many(merge(part), flags)
+        return on_all_cores(
+            fit_many,
+            merge(part),
+            flags,
+            flags,
+            member_bytes=min(data.lone_bytes() if own else data.newton_bytes(), data.memory),
+            memory=data.memory,
+            shared_bytes=0 if own else data.design_bytes(),
+        )
+
+    return in_parts(fit_part, members, progress=progress, label="fits")
 
 
 @jax.jit

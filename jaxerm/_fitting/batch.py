@@ -55,7 +55,7 @@ def solve_batch(task: Task, marks: Task, spread: bool = False) -> Fit:
     data, size = first.data, len(members[0])
     budget(data.memory, data.design_bytes() + data.newton_bytes())
     if marks.data.X:
-        needed = min(data.design_bytes() + data.newton_bytes() + data.X.nbytes, data.memory)
+        needed = min(data.lone_bytes(), data.memory)
         options: dict[str, Any] = {"member_bytes": needed, "memory": data.memory, "spread": spread}
         return map_marked(solve_alone, task, marks, **options)
 
@@ -71,7 +71,7 @@ def solve_batch(task: Task, marks: Task, spread: bool = False) -> Fit:
         one = Partial(_approach, shared, metric, stop)
         return over(one, (batch, starts), member_bytes=data.product_bytes(), memory=room, least=128)
 
-    if not _shares_metric(first, design, size):
+    if not shares_metric(first, size):
         started = None
     elif shared.common is not None and is_path(task, marks):
         started = along_path(run, shared.common, members[0], task.stop)
@@ -84,12 +84,13 @@ def solve_batch(task: Task, marks: Task, spread: bool = False) -> Fit:
     return over(Partial(_complete, shared), (members, started), member_bytes=needed, memory=room)
 
 
-def _shares_metric(task: Task, design: Design, size: int) -> bool:
+def shares_metric(task: Task, size: int) -> bool:
+    """Tell whether so many members on one design start with steps that share a Gram matrix."""
     if task.solver is not None:
         return isinstance(task.solver, Spectral)
     suited = Spectral.takes(task.data.loss, task.data.regularizer)
     pays = size >= _SHARING_PAYS or task.typical is not None
-    return suited and pays and method(*design.shape) == "columns"
+    return suited and pays and method(task.data.X.shape[-2], task.data.columns) == "columns"
 
 
 def _approach(shared: _Shared, metric: Metric, stop: Stop | None, pair: Any) -> Progress:

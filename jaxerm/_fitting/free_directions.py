@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxerm._linalg import eigh, serial
 from jaxerm._numerics import divide, loop, matmul, norm, only_if, select
 from jaxerm._problem.limits import Limits
 from jaxerm._problem.problem import Problem
@@ -61,7 +62,7 @@ def _null_space(problem: Problem, rows: Array, columns: Array) -> Array:
     inverse = jnp.where(columns, divide(1, problem.scale), 0)
     ratio = problem.design.unit * inverse
     gram = problem.design.gram(rows) * ratio * ratio[:, None]
-    values, vectors = jnp.linalg.eigh(gram + jnp.diag(inverse == 0))
+    values, vectors = eigh(gram + jnp.diag(inverse == 0))
     return inverse[:, None] * vectors * (values <= 16 * problem.eps * values[-1])
 
 
@@ -84,7 +85,7 @@ def _shortest(problem: Problem, x: Array, loose: Array) -> Array:
     basis = _null_space(problem, problem.weights, problem.pad(loose, True))
     ridge = Limits.of(problem.regularizer, problem.theta(x)).l2
     pattern = problem.pad(jnp.sqrt(divide(ridge, ridge.max(), 1)))
-    step = matmul(basis, jnp.linalg.lstsq(pattern[:, None] * basis, pattern * x)[0])
+    step = matmul(basis, serial(jnp.linalg.lstsq)(pattern[:, None] * basis, pattern * x)[0])
     seen = jnp.sqrt(problem.mean(jnp.square(problem.push(step))))
     return jnp.where(seen <= 64 * problem.eps * norm(problem.scale * x), x - step, x)
 

@@ -23,7 +23,7 @@ def is_tuned(task: Task) -> bool:
 @jax.jit
 def solve_alone(task: Task) -> Fit:
     """Solve a task that shares nothing."""
-    design = task.data.design(task.data.shares(), narrow=is_tuned(task))
+    design = task.data.design(task.data.shares(), narrow=is_tuned(task), briefly=is_tuned(task))
     return solve_problem(task, task.data.problem(design))
 
 

@@ -20,6 +20,9 @@ from jaxerm.solvers._base import Stop
 
 UNFINISHED = -1
 
+_FEW_COLUMNS = 16
+_FEW_ENTRIES = 2**18
+
 
 def target_requirement(loss: Loss, y: Any) -> Requirement:
     """Require labels for a margin loss, and finite targets for any other."""
@@ -67,9 +70,15 @@ class Data(Module):
         weights = jnp.where(usable, self.weights, 1) / jnp.where(usable, largest, 1)
         return weights / weights.sum(-1, keepdims=True)
 
-    def design(self, shares: Array, *, narrow: bool) -> Design:
-        """Prepare X for these shares. With `narrow`, use the row space where that pays."""
-        design = Design.build(self.X, shares, self.intercept, block=self._block())
+    def design(self, shares: Array, *, narrow: bool, briefly: bool = False) -> Design:
+        """Prepare X for these shares. With `narrow`, use the row space where that pays.
+
+        `briefly` says that it is for few products, which may not repay a transposed copy.
+        """
+        n, d = self.X.shape
+        as_given = briefly and d > _FEW_COLUMNS and n * d > _FEW_ENTRIES
+        block = self._block() or (n if as_given else None)
+        design = Design.build(self.X, shares, self.intercept, block=block)
         return design.narrowed() if narrow and self.narrows else design
 
     def problem(self, design: Design) -> Problem:
@@ -118,6 +127,11 @@ class Data(Module):
         }
         vectors = (12 if self.loss.smooth else 32) * n + 32 * d
         return self.X.dtype.itemsize * (matrices[method(n, size)] + vectors)
+
+    def lone_bytes(self) -> int:
+        """Estimate the memory of a member that has a design of its own."""
+        own = self.X.dtype.itemsize * self.X.shape[-2] * self.X.shape[-1]
+        return own + self.design_bytes() + self.newton_bytes()
 
 
 class Task(Module):

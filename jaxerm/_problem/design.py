@@ -1,18 +1,20 @@
 """The design matrix, behind the few products that solvers need."""
 
 import math
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxerm._linalg import qr
 from jaxerm._module import Module, static
-from jaxerm._numerics import matmul, only_if, safe_sqrt, vary_together
+from jaxerm._numerics import computed, matmul, only_if, safe_sqrt, vary_together
 from jaxerm._problem.compensated import add
 
-_FEW_COLUMNS = 24
-"""Up to here a fused multiply and sum forms small Gram matrices faster than a matrix product."""
+Term = Callable[[Array, Array, Array], Array]
+
 _CACHED = 2**21
 """On a CPU, a copy of more entries than this is better made in blocks that stay in cache."""
 _LONG_SUM = 2**14
@@ -56,16 +58,16 @@ class Design(Module):
         unit = jnp.where(largest < jnp.finfo(X.dtype).tiny * 2**30, 1, largest)
         design = self.replace(stored=matrix if self.block else matrix.T, unit=unit)
 
-        def votes(columns: Array, counts: Array) -> Array:
-            dwarfed = jnp.abs(columns) < unit[:, None] / 256
-            return jnp.sum(jnp.where(columns == 0, 0, jnp.where(dwarfed, 3 * counts, -counts)), 1)
+        def votes(entries: Array, unit: Array, counts: Array) -> Array:
+            dwarfed = jnp.abs(entries) < unit / 256
+            return jnp.where(entries == 0, 0, jnp.where(dwarfed, 3 * counts, -counts))
 
         def count_all(_: Array) -> Array:
-            return lax.stop_gradient(design)._sum_over_blocks(votes, counts)
+            return lax.stop_gradient(design)._column_sums(votes, counts)
 
         # A few rows are enough to clear a dense column.
-        few = slice(None, None, max(len(X) // 16, 1))
-        sampled = votes(X[few].T, jnp.broadcast_to(counts, len(X))[few])
+        few = slice(None, None, max(len(X) // 24, 1))
+        sampled = votes(X[few], unit, jnp.broadcast_to(counts, len(X))[few, None]).sum(0)
         return design.replace(
             uneven=jnp.any(only_if(jnp.any(sampled > -8), count_all, sampled) > 0)
         )
@@ -86,7 +88,7 @@ class Design(Module):
         features = self.matrix[:, : self.shape[1] - self.intercept]
         # Householder QR keeps the digits of small columns only if the large ones come first.
         order = jnp.argsort(-self.unit[: features.shape[1]])
-        basis, triangle = jnp.linalg.qr(features[:, order].T)
+        basis, triangle = qr(features[:, order].T)
         matrix = jnp.concatenate([triangle.T, self.matrix[:, features.shape[1] :]], axis=1)
         narrow = self.replace(basis=basis[jnp.argsort(order)])
         return narrow.holding(matrix, jnp.ones_like(matrix[0, 0]))
@@ -116,13 +118,24 @@ class Design(Module):
         """Return Xx."""
         return matmul(self.stored, x) if self.block else matmul(x, self.stored)
 
+    def reversible_scores(self, x: Array) -> Array:
+        """Return Xx, in a form whose reverse derivative sums as carefully as `adjoint`."""
+        return jnp.sum(self.stored * x, 1) if self._adds_rows else self.scores(x)
+
     def adjoint(self, values: Array) -> Array:
         """Return Xᵀ values."""
+        if self._adds_rows:
+            return jnp.sum(self.stored * computed(values)[:, None], 0)
         if self.careful and self.shape[0] > _LONG_SUM and self.unit.dtype == jnp.float32:
             if self.block:
-                return self._sum_over_blocks(_sum_by_tree, values)
-            return _sum_by_tree(self.stored, values)
+                return self._column_sums(lambda entries, _, own: entries * own, values)
+            return _sum_by_tree(self.stored * computed(values))
         return matmul(values, self.stored) if self.block else matmul(self.stored, values)
+
+    @property
+    def _adds_rows(self) -> bool:
+        """Tell whether to scale all the rows and add them up, which XLA does without drift."""
+        return self.careful and self.block == self.shape[0]
 
     def score_sizes(self, x: Array) -> Array:
         """Return |X||x|, to which the rounding of `scores` is proportional."""
@@ -130,27 +143,23 @@ class Design(Module):
 
     def adjoint_sizes(self, values: Array) -> Array:
         """Return |X|ᵀ|values|, to which the rounding of `adjoint` is proportional."""
-        return self._sum_over_blocks(lambda columns, own: jnp.abs(columns * own).sum(1), values)
+        return self._column_sums(lambda entries, _, own: jnp.abs(entries * own), values)
 
     def column_norms(self, weights: Array) -> Array:
         """Return the square root of the diagonal of Xᵀ diag(weights) X."""
 
-        def squares(columns: Array, own: Array) -> Array:
-            scaled = self._in_units(columns) if weights.ndim else columns / self.unit[:, None]
-            return jnp.sum(scaled * scaled * own, 1)
+        def squares(entries: Array, unit: Array, own: Array) -> Array:
+            # Only rows of weight zero are clipped.
+            return jnp.square(jnp.clip(entries / unit, -1, 1)) * own
 
-        return self.unit * safe_sqrt(self._sum_over_blocks(squares, weights))
+        return self.unit * safe_sqrt(self._column_sums(squares, weights))
 
     def gram(self, weights: Array) -> Array:
         """Return Xᵀ diag(weights) X, for columns divided by `unit`."""
 
-        def product(columns: Array, weights: Array) -> Array:
-            if len(columns) <= _FEW_COLUMNS:
-                # Two operands: jaxlib 0.10 miscompiles this with one, in a batch of one member.
-                scaled = self._in_units(columns)
-                return jnp.sum((scaled * weights)[:, None] * scaled, axis=2)
-            scaled = columns * jnp.sqrt(weights) / self.unit[:, None]
-            return matmul(scaled, scaled.T)
+        def product(entries: Array, unit: Array, own: Array) -> Array:
+            scaled = entries * jnp.sqrt(own) / unit
+            return matmul(scaled.T, scaled) if self.block else matmul(scaled, scaled.T)
 
         return self._sum_over_blocks(product, weights)
 
@@ -159,11 +168,17 @@ class Design(Module):
         scaled = self.matrix * row_factors[:, None] * column_factors
         return matmul(scaled, scaled.T)
 
-    def _in_units(self, columns: Array) -> Array:
-        """Divide by `unit`. Only rows of weight zero are clipped."""
-        return jnp.clip(columns / self.unit[:, None], -1, 1)
+    @property
+    def _row_axis(self) -> int:
+        return 0 if self.block else 1
 
-    def _sum_over_blocks(self, term: Any, weights: Array) -> Array:
+    def _column_sums(self, entry: Term, weights: Array) -> Array:
+        return self._sum_over_blocks(lambda *parts: entry(*parts).sum(self._row_axis), weights)
+
+    def _sum_over_blocks(self, term: Term, weights: Array) -> Array:
+        """Add up term(entries, unit, weights), whose arguments are laid out like `stored`."""
+        axis = self._row_axis
+        unit = jnp.expand_dims(self.unit, axis)
         n, size = self.shape
         weights = jnp.broadcast_to(weights, n)
         length = self.block or n
@@ -171,24 +186,23 @@ class Design(Module):
         if jax.default_backend() == "cpu" and jax.device_count() == 1 and n * size > _CACHED:
             length = min(length, max(_CACHED // (4 * size), 4 * size))
         if n <= length:
-            return term(self.matrix.T, weights)
+            return term(self.stored, unit, jnp.expand_dims(weights, 1 - axis))
         count = math.ceil(n / length)
         length = math.ceil(n / count)
 
         def part(index: Array) -> Array:
             start = jnp.minimum(index * length, n - length)
-            rows = lax.dynamic_slice_in_dim(self.stored, start, length, 0 if self.block else 1)
+            rows = lax.dynamic_slice_in_dim(self.stored, start, length, axis)
             own = lax.dynamic_slice_in_dim(weights, start, length)
             own = jnp.where(start + jnp.arange(length) < index * length, 0, own)
-            return term(rows.T if self.block else rows, own)
+            return term(rows, unit, jnp.expand_dims(own, 1 - axis))
 
         zero = vary_together(jnp.zeros(jax.eval_shape(part, 0).shape, weights.dtype), self, weights)
         high, low = lax.fori_loop(0, count, lambda i, total: add(total, (part(i), 0)), (zero, zero))
         return high + low
 
 
-def _sum_by_tree(columns: Array, values: Array) -> Array:
-    terms = columns * values
+def _sum_by_tree(terms: Array) -> Array:
     while terms.shape[1] > 32:
         terms = lax.reduce_window(terms, 0.0, lax.add, (1, 32), (1, 32), "SAME")
     return terms.sum(1)

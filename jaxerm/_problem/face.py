@@ -141,7 +141,8 @@ def lagrangian(problem: Problem, face: Face, point: Point) -> Array:
     """
     limits = Limits.of(problem.regularizer, problem.theta(point.x))
     theta = _held(limits, face, problem.theta(point.x))
-    u = problem.sign * problem.design.scores(problem.with_theta(point.x, theta)) - problem.shift
+    scores = problem.design.reversible_scores(problem.with_theta(point.x, theta))
+    u = problem.sign * scores - problem.shift
     if lines := problem.loss.lines():
         slope, offset = (_pick(face.line, list(part), u) for part in zip(*lines, strict=True))
         off_kink = u - _pick(face.line, knots(problem), u)

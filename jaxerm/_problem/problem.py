@@ -108,6 +108,10 @@ class Problem(Module):
         origin = design.narrow(self.origin)
         return self.replace(design=design, scale=design.column_norms(self.weights), origin=origin)
 
+    def careful(self) -> Self:
+        """Return the same problem, with long sums over the rows that keep their digits."""
+        return self.replace(design=self.design.replace(careful=True))
+
     def point(self, theta: Array, intercept: Array) -> Array:
         """Change variables from a user's coefficients to x."""
         if self.design.centre is not None:

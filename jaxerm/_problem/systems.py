@@ -1,14 +1,13 @@
 """Linear systems in Xᵀ diag(rows) X + diag(diagonal), by the method that suits the shape."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.linalg import cho_solve
 
+from jaxerm._linalg import cholesky_solve, damped_cholesky
 from jaxerm._numerics import divide, epsilon, loop, matmul, norm
 from jaxerm._problem.design import Design
 
@@ -26,25 +25,26 @@ def method(n: int, size: int) -> str:
     return "rows" if n <= FACTOR_LIMIT else "products"
 
 
-def factor(design: Design, rows: Array, diagonal: Array, free: Any = True) -> Solve:
+def factor(
+    design: Design, rows: Array, diagonal: Array, free: Any = True, gram: Any = None
+) -> Solve:
     """Return a solver for the system restricted to the `free` coordinates; the rest get 0.
 
     The matrix is scaled to a unit diagonal, so the scale of a column is immaterial, and damped at
-    the level of rounding, so it may be singular.
+    the level of rounding, so it may be singular. `gram` is `design.gram(rows)`, if that is known.
     """
     n, size = design.shape
     how = method(n, size)
     if how == "columns":
-        gram = design.gram(rows)
+        gram = design.gram(rows) if gram is None else gram
         norms = design.unit * jnp.sqrt(jnp.diagonal(gram))
     else:
         norms = design.column_norms(rows)
     inverse = jnp.where(free, divide(1, jnp.hypot(norms, jnp.sqrt(diagonal))), 0)
     ridge = jnp.where(inverse == 0, 1, jnp.square(jnp.sqrt(diagonal) * inverse))
     if how == "columns":
-        ratio = design.unit * inverse
-        lower = damped_cholesky(gram * ratio * ratio[:, None] + jnp.diag(ridge))
-        return lambda rhs: inverse * cho_solve((lower, True), inverse * rhs)
+        upper = damped_cholesky(gram, design.unit * inverse, ridge)
+        return lambda rhs: inverse * cholesky_solve(upper, inverse * rhs)
 
     root = jnp.broadcast_to(jnp.sqrt(rows), n)
 
@@ -63,34 +63,16 @@ def factor(design: Design, rows: Array, diagonal: Array, free: Any = True) -> So
 
     # Woodbury's identity divides by the ridge, so it is floored and serves as a preconditioner.
     floored = jnp.maximum(ridge, epsilon(ridge) ** 0.6)
-    kernel = design.kernel(root, inverse * lax.rsqrt(floored)) + jnp.eye(n, dtype=ridge.dtype)
-    balance = lax.rsqrt(jnp.diagonal(kernel))
-    lower = damped_cholesky(kernel * balance * balance[:, None])
+    kernel = design.kernel(root, inverse * lax.rsqrt(floored))
+    balance = lax.rsqrt(jnp.diagonal(kernel) + 1)
+    upper = damped_cholesky(kernel, balance, balance * balance)
 
     def woodbury(r: Array) -> Array:
-        weights = balance * cho_solve((lower, True), balance * forward(r / floored))
+        weights = balance * cholesky_solve(upper, balance * forward(r / floored))
         return (r - backward(weights)) / floored
 
     accuracy = 16 * epsilon(ridge)
     return lambda rhs: inverse * conjugate_gradients(product, inverse * rhs, accuracy, 50, woodbury)
-
-
-# Inlined in a very large function, the LAPACK call loses its attributes on the way into XLA.
-@jax.jit
-def damped_cholesky(matrix: Array) -> Array:
-    """Factorise a semidefinite matrix with unit diagonal, damping it until that succeeds."""
-    size = matrix.shape[0]
-
-    def failed(state: tuple[Array, Array]) -> Array:
-        damping, lower = state
-        return jnp.isnan(lower[-1, -1]) & (damping < 1)
-
-    def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        damped = matrix + state[0] * jnp.eye(size, dtype=matrix.dtype)
-        return 16 * state[0], lax.linalg.cholesky(damped, symmetrize_input=False)
-
-    least = jnp.asarray(math.sqrt(size) * epsilon(matrix), matrix.dtype)
-    return loop(failed, attempt, (least, jnp.full_like(matrix, jnp.nan)))[1]
 
 
 def bordered(solve: Solve, border: Array, corner: Array) -> Callable[..., tuple[Array, Array]]:

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxerm import losses
-from jaxerm._batching import in_parts, map_marked, split_marked
+from jaxerm._batching import map_marked, split_marked
 from jaxerm._checks import as_count, as_key, is_traced, require, with_dtype
 from jaxerm._fitting.api import broadcast_members, fit_many, fit_marked, fit_one, reported
 from jaxerm._fitting.arguments import mark_batched, read_task
@@ -17,6 +17,7 @@ from jaxerm._fitting.evaluation import risk
 from jaxerm._fitting.result import Fit, Status, warn_of_failures
 from jaxerm._fitting.task import Data, Task, target_requirement
 from jaxerm._numerics import matmul, safe_sqrt
+from jaxerm._parts import in_parts
 from jaxerm._result import Result
 from jaxerm.regularizers import Regularizer
 

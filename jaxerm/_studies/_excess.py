@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxerm._batching import in_parts, map_members
+from jaxerm._batching import map_members
 from jaxerm._checks import as_count, as_key, is_traced
 from jaxerm._fitting import ConvergenceWarning
 from jaxerm._fitting.api import fit_one
 from jaxerm._fitting.arguments import read_task
 from jaxerm._numerics import matmul, mean_and_stderr
+from jaxerm._parts import in_parts, on_all_cores
 from jaxerm._studies._guarantees import Constants, applies, constants_of, enclosing_ball, guarantees
 from jaxerm._studies._result import Study
 from jaxerm._studies._samples import draw, padded_rows
@@ -126,7 +127,15 @@ def excess_risk(
         # which saves compiling a fit for it alone.
         joins = rows is None and at_defaults
         members = np.arange(_POPULATION if joins else 0, replicates, dtype=np.int32)
-        simulate = functools.partial(_simulate, rows, max_steps, memory, key, setting, np.int32(n))
+        shared, static = (key, setting, np.int32(n)), (rows, max_steps, memory)
+
+        def simulate(part: np.ndarray) -> _Outcome:
+            if rows is None:  # The replicates share one design, and the work on it.
+                return _simulate((shared, part), *static)
+            flags = (False,) * len(jax.tree.leaves(shared)) + (True,)
+            sizes: Any = {"member_bytes": _replicate_bytes(distribution, rows), "memory": memory}
+            return on_all_cores(_simulate, (shared, part), flags, *static, **sizes)
+
         outcomes = in_parts(simulate, members, progress=progress, label=f"n = {n}")
         return _summarize(setting, np.int32(n), outcomes, None if joins else population())
 
@@ -161,16 +170,20 @@ def _as_sizes(sizes: Any) -> list[int]:
     return [int(n) for n in array]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _replicate_bytes(distribution: Distribution, height: int) -> int:
+    d = distribution.dimension
+    numbers = 4 * height * d + 4 * min(height, d) ** 2 + 32 * height + distribution._risk_size()
+    return numbers * distribution._dtype.itemsize
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _simulate(
+    arrays: tuple[tuple[Array, _Setting, Array], Array],
     rows: int | None,
     max_steps: int | None,
     memory: float | None,
-    key: Array,
-    setting: _Setting,
-    n: Array,
-    members: Array,
 ) -> _Outcome:
+    (key, setting, n), members = arrays
     distribution, loss, regularizer, constants, solver, tol, _ = setting
     ball = enclosing_ball(regularizer, constants)
 
@@ -198,10 +211,8 @@ def _simulate(
             rademacher=ball.support(matmul(signs, X) / n.astype(X.dtype)).mean(),
         )
 
-    d = distribution.dimension
     height = len(jax.eval_shape(lambda: draw(key, distribution, n, rows)).y)
-    numbers = 4 * height * d + 4 * min(height, d) ** 2 + 32 * height + distribution._risk_size()
-    size = numbers * distribution._dtype.itemsize
+    size = _replicate_bytes(distribution, height)
     return map_members(replicate, members, member_bytes=size, memory=memory, spread=True)
 
 

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jaxerm import bounds
 from jaxerm._checks import within
 from jaxerm._envelope import with_slope_of
+from jaxerm._linalg import eigh, qr
 from jaxerm._module import Requirement
 from jaxerm._numerics import bisect, divide, matmul, safe_sqrt
 from jaxerm.classes._base import Extent, FunctionClass, single_numbers
@@ -20,7 +21,7 @@ def in_row_space(X: Array) -> Array:
     """Rotate wide data into n columns, which changes no supremum over an l2 ball."""
     if X.shape[1] <= len(X):
         return X
-    return matmul(X, jnp.linalg.qr(lax.stop_gradient(X).T)[0])
+    return matmul(X, qr(lax.stop_gradient(X).T)[0])
 
 
 def second_moments(X: Array) -> Array:
@@ -56,7 +57,7 @@ class Local(FunctionClass):
     def _prepare(self, X: Array, y: Any) -> tuple[Array, Array]:
         X = in_row_space(X)
         gram = matmul(X.T, X) / len(X)
-        basis = jnp.linalg.eigh(lax.stop_gradient(gram))[1]
+        basis = eigh(lax.stop_gradient(gram))[1]
         # The rotated Gram matrix is diagonal, but its derivative is not.
         return matmul(X, basis), matmul(basis.T, matmul(gram, basis))
 

@@ -28,6 +28,11 @@ class Pairs(NamedTuple):
     price: tuple[Array, ...]
 
 
+def _product(constant: Any, values: Any) -> Any:
+    """Multiply, without work for a plain zero: XLA may not drop that product itself."""
+    return 0 if isinstance(constant, int | float) and constant == 0 else constant * values
+
+
 class Envelope:
     """The inequalities top >= slope·q + offset, one for each line, where top has a `cost`.
 
@@ -47,17 +52,19 @@ class Envelope:
         softness: Any = 0,
     ) -> None:
         self.slopes, self.pairs, self.cost = [a for a, _ in lines], pairs, cost
-        tops = [a * q + b + slack for (a, b), slack in zip(lines, pairs.slack, strict=True)]
+        tops = [
+            _product(a, q) + b + slack for (a, b), slack in zip(lines, pairs.slack, strict=True)
+        ]
         top = sum(tops) / len(tops) if ceiling is None else ceiling
         self.drift = [top - own for own in tops]
         self.softness = softness
         self.reach = [1 / (slack + softness * price) for slack, price in zip(*pairs, strict=True)]
         self.rates = [price * reach for price, reach in zip(pairs.price, self.reach, strict=True)]
         self.give = 1 / (sum(self.rates) + bend) if ceiling is None else 0
-        self.hold = bend * self.give if ceiling is None else 1
+        self.hold = _product(bend, self.give) if ceiling is None else 1
         terms = list(zip(self.slopes, self.rates, strict=True))
         self.follow = self.give * sum(a * rate for a, rate in terms)
-        self.curvature = self.hold * sum(a * a * rate for a, rate in terms) + sum(
+        self.curvature = _product(self.hold, sum(a * a * rate for a, rate in terms)) + sum(
             self.give * r0 * r1 * (a1 - a0) ** 2 for (a0, r0), (a1, r1) in combinations(terms, 2)
         )
 
@@ -72,7 +79,9 @@ class Envelope:
 
     def respond(self, step: Any, targets: tuple[Any, ...], extra_cost: Any = 0) -> Pairs:
         """Return the changes that go with a step in q and aim the products at `targets`."""
-        moves = [drift - a * step for a, drift in zip(self.slopes, self.drift, strict=True)]
+        moves = [
+            drift - _product(a, step) for a, drift in zip(self.slopes, self.drift, strict=True)
+        ]
         parts = zip(targets, *self.pairs, self.reach, strict=True)
         wanted = [(target - slack * price) * reach for target, slack, price, reach in parts]
         surplus = sum(wanted) + (sum(self.pairs.price) - self.cost) - extra_cost
@@ -80,15 +89,15 @@ class Envelope:
         for k, move in enumerate(moves):
             # Differences of moves come first, since one rate may dwarf the others.
             others = sum(self.rates[j] * (move - moves[j]) for j in range(len(moves)) if j != k)
-            opening = self.give * (surplus + others) + self.hold * move
+            opening = _product(self.give, surplus + others) + _product(self.hold, move)
             price.append(wanted[k] - self.rates[k] * opening)
-            slack.append(opening + self.softness * price[k])
+            slack.append(opening + _product(self.softness, price[k]))
         return Pairs(tuple(slack), tuple(price))
 
     def slope(self, change: Pairs) -> Any:
         """Return the subgradient that the prices stand for after a change."""
         parts = zip(self.slopes, self.pairs.price, change.price, strict=True)
-        return sum(a * (price + more) for a, price, more in parts)
+        return sum(_product(a, price + more) for a, price, more in parts)
 
 
 def has_kinks(regularizer: Regularizer) -> bool:

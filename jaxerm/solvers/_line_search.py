@@ -47,6 +47,7 @@ def line_search(
         return _Bracket(low, high, jnp.where(done, t, following), done, bracket.trials + 1)
 
     zero = jnp.zeros_like(bend)
-    start = _Bracket(zero, zero + jnp.inf, zero + jnp.minimum(longest, 1), bend < 0, jnp.int32(0))
+    first = zero + jnp.minimum(longest, 1)
+    start = _Bracket(zero, zero + jnp.inf, first, (bend < 0) | (first == 0), jnp.int32(0))
     end = loop(lambda b: ~b.done & (b.trials < _MOST_TRIALS), trial, start)
     return jnp.where(end.done, end.length, end.low)

@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxerm._linalg import eigh
 from jaxerm._numerics import divide, epsilon, loop, matmul, norm, when_any
 from jaxerm._problem.design import Design
 from jaxerm._problem.problem import Problem
@@ -32,11 +33,11 @@ class Metric(NamedTuple):
             centre, mass = gram[-1, :-1] / gram[-1, -1], gram[-1, -1]
             gram = gram[:-1, :-1] - mass * centre * centre[:, None]
         if isotropic:
-            values, vectors = jnp.linalg.eigh(gram)
+            values, vectors = eigh(gram)
             values = jnp.maximum(values, 16 * epsilon(gram) * values[-1])
             return cls(gram, values, vectors, centre, mass)
         sizes = jnp.sqrt(jnp.where(jnp.diagonal(gram) > 0, jnp.diagonal(gram), 1))
-        values, vectors = jnp.linalg.eigh(gram / sizes / sizes[:, None])
+        values, vectors = eigh(gram / sizes / sizes[:, None])
         typical = 3 * jnp.exp(jnp.mean(jnp.log(jnp.maximum(values, 1e-2))))
         vectors /= sizes[:, None]
         inverse = matmul(vectors / (values + typical), vectors.T)

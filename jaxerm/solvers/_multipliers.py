@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxerm._numerics import loop
+from jaxerm._numerics import loop, only_if
 from jaxerm._problem.limits import Limits
 from jaxerm._problem.problem import Problem
 from jaxerm._problem.systems import factor, method
@@ -57,6 +57,12 @@ class _State(NamedTuple):
     best_slopes: Array
 
 
+class _Found(NamedTuple):
+    u: Array
+    best: Progress
+    slopes: Array
+
+
 def suits(problem: Problem) -> bool:
     """Tell whether the loss has kinks, the regularizer has none, and the data are tall."""
     n, size = problem.design.shape
@@ -87,18 +93,26 @@ def close_in(problem: Problem, progress: Progress, stop: Stop) -> tuple[Progress
         length = line_search(
             problem.replace(loss=rounded), state.u, move, descent - rest, rest, 4.0
         )
-        x = state.x + length * direction
-        u = problem.arguments(x)
+        x, u = state.x + length * direction, state.u + length * move
         predicted = problem.loss.nearest_slope(slopes + curvature * move)
-        objective, gap = problem.certify(x, u, predicted)
-        best_slopes = jnp.where(state.best.improves(gap), predicted, state.best_slopes)
-
-        # The multipliers move once the rounding of the kinks, not θ, is most of what is wrong.
+        objective = problem.objective(x, u)
         blur = problem.mean(
             problem.loss.phi(u) + problem.loss.phi_conjugate(predicted) - predicted * u
         )
-        ripe = (length > 0.5) & (length * descent < blur)
-        ripe &= 4 * blur > problem.allowance(objective, stop.tol)
+        allowed, best = problem.allowance(objective, stop.tol), state.best.record(objective)
+
+        def certified(old: _Found) -> _Found:
+            u = problem.arguments(x)
+            objective, gap = problem.certify(x, u, predicted)
+            slopes = jnp.where(best.improves(gap), predicted, old.slopes)
+            return _Found(u, best.offer(x, objective, gap, 0), slopes)
+
+        # The blur is a part of the gap that needs no pass over X.
+        hopeful = (blur <= 2 * allowed) | (best.steps >= stop.max_steps)
+        u, best, best_slopes = only_if(hopeful, certified, _Found(u, best, state.best_slopes))
+
+        # The multipliers move once the rounding of the kinks, not θ, is most of what is wrong.
+        ripe = (length > 0.5) & (length * descent < blur) & (4 * blur > allowed)
         # Narrower kinks converge faster, but must keep enough rows near them to shape the steps.
         narrow = (jnp.sum(near) > _ROWS_PER_COLUMN * size // 2) | (length * descent < 0.3 * blur)
         return _State(
@@ -107,16 +121,17 @@ def close_in(problem: Problem, progress: Progress, stop: Stop) -> tuple[Progress
             jnp.where(ripe & narrow, state.spread / 2, state.spread),
             jnp.where(ripe, rounded.phi_prime(u), state.multipliers),
             state.caution * jnp.where(length < 0.5, 8, jnp.where(length > 0.9, 1 / 8, 1)),
-            state.best.offer(x, objective, gap),
+            best,
             best_slopes,
         )
 
     x = progress.x
     u = problem.arguments(x)
     slopes = problem.loss.phi_prime(u)
-    objective, gap = problem.certify(x, u, slopes)
+    objective = problem.objective(x, u)
     spread = 2 / problem.stiffness(objective, slopes)
-    start = _State(x, u, spread, 0 * u, 0 * gap + 0.1, progress.offer(x, objective, gap, 0), slopes)
+    best = progress.offer(x, objective, objective, 0)  # No objective is negative.
+    start = _State(x, u, spread, jnp.zeros_like(u), jnp.full_like(spread, 0.1), best, slopes)
     end = loop(lambda state: stop.going(problem, state.best), step, start)
     return end.best, end.best_slopes
 

@@ -7,10 +7,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxerm._numerics import divide, loop, matmul, only_if, select, times, when_any
+from jaxerm._numerics import (
+    any_member,
+    computed,
+    divide,
+    loop,
+    matmul,
+    only_if,
+    select,
+    times,
+    vary_together,
+    when_any,
+)
 from jaxerm._problem.limits import Limits
 from jaxerm._problem.problem import Problem
-from jaxerm._problem.systems import bordered, factor
+from jaxerm._problem.systems import bordered, factor, method
 from jaxerm.solvers._barrier import Envelope, Pairs, Walls, has_kinks
 from jaxerm.solvers._base import Progress, Solver, Stop
 from jaxerm.solvers._line_search import line_search
@@ -34,6 +45,7 @@ class Newton(Solver):
     default_steps: ClassVar[int] = 200
 
     def solve(self, problem: Problem, progress: Progress, stop: Stop) -> Progress:
+        problem = problem.careful()
         # Vertices must be exact for zeros to be; in float64, so are kinks, for users to see.
         exact = has_kinks(problem.regularizer) or (problem.eps < 1e-10 and not problem.loss.smooth)
         tight = stop._replace(tol=stop.tol / 64) if exact else stop
@@ -63,6 +75,7 @@ def _resume(problem: Problem, found: tuple[Progress, Array], stop: Stop) -> tupl
 
 class _Iterate(NamedTuple):
     x: Array
+    u: Array
     slopes: Array
     pairs: dict[str, Pairs]
     caution: Array
@@ -97,49 +110,56 @@ def descend(problem: Problem, progress: Progress, stop: Stop) -> tuple[Progress,
 
     Each turn certifies a point and then, if need be, steps: so either is compiled only once.
     """
-    problem = problem.replace(design=problem.design.replace(careful=True))
+    problem = problem.careful()
+    constant = problem.loss.quadratic and method(*problem.design.shape) == "columns"
+    gram = problem.design.gram(problem.weights) if constant else None
 
     def turn(state: _State) -> _State:
         iterate = state.iterate
-        u = problem.arguments(iterate.x)
-        slopes = jnp.where(state.first, problem.loss.phi_prime(u), iterate.slopes)
-        x, at_x = iterate.x, u
+        x, u = iterate.x, iterate.u
         if not problem.regularizer.separable:  # Iterates may stray outside a ball.
             x = problem.feasible(x)
-            at_x = problem.arguments(x)
-        objective, gap = problem.certify(x, at_x, slopes)
+            u = problem.arguments(x)
+        objective, gap = problem.certify(x, u, iterate.slopes)
         # Between gaps at the level of rounding, the later point is the better one.
         best = state.best._replace(
             gap=jnp.where(gap <= problem.allowance(objective, 0), jnp.inf, state.best.gap)
         )
-        best_slopes = jnp.where(best.improves(gap) | state.first, slopes, state.best_slopes)
+        better = (best.improves(gap) & state.going) | state.first
+        best_slopes = jnp.where(better, iterate.slopes, state.best_slopes)
         best = best.offer(x, objective, gap, jnp.where(state.first, 0, 1))
+        best = select(state.going, best, state.best)
 
-        opening = _starting_pairs(problem, x, u, objective, best.gap)
-        iterate = iterate._replace(pairs=select(state.first, opening, iterate.pairs))
+        def opened(_: dict[str, Pairs]) -> dict[str, Pairs]:
+            return vary_together(_starting_pairs(problem, x, iterate.u, objective, best.gap), gap)
+
+        if iterate.pairs:
+            pairs = when_any(state.first, opened, vary_together(iterate.pairs, gap))
+            iterate = iterate._replace(pairs=pairs)
         merit = objective + _mean_product(problem, iterate.pairs)
         gained = (gap < 0.9 * state.best.gap) | (merit < state.lowest - 8 * problem.eps * objective)
         idle = jnp.where(gained, 0, state.idle + 1)
         going = ~stop.met(problem, best) | (iterate.rough & gained & (gap > 0))
-        going &= (best.steps < stop.max_steps) & (idle < _PATIENCE)
+        going &= state.going & (best.steps < stop.max_steps) & (idle < _PATIENCE)
 
-        stiffness = problem.stiffness(best.objective, best_slopes)
-        allowed = functools.partial(problem.allowance, best.objective)
-        iterate = when_any(
-            going, lambda now: _step(problem, now, u, stiffness, allowed, stop), iterate
-        )
-        lowest = jnp.fmin(merit, state.lowest)
-        return _State(iterate, best, best_slopes, lowest, idle, going & False, going)
+        def stepped(now: _Iterate) -> _Iterate:
+            stiffness = problem.stiffness(best.objective, best_slopes)
+            allowed = functools.partial(problem.allowance, best.objective)
+            return _step(problem, gram, now, stiffness, allowed, stop, going)
 
-    x, zero = progress.x, jnp.zeros_like(progress.gap)
-    rows, no = jnp.zeros(problem.n, x.dtype), jnp.bool_(False)
-    pairs = jax.eval_shape(_starting_pairs, problem, x, rows, zero, zero)
-    pairs = jax.tree.map(lambda leaf: jnp.ones(leaf.shape, leaf.dtype), pairs)
+        iterate, lowest = when_any(going, stepped, iterate), jnp.fmin(merit, state.lowest)
+        return _State(iterate, best, best_slopes, lowest, idle, state.first & False, going)
+
+    x, zero, no = progress.x, jnp.zeros_like(progress.gap), jnp.bool_(False)
+    u = problem.arguments(x)
+    pairs = jax.eval_shape(_starting_pairs, problem, x, u, zero, zero)
+    pairs = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), pairs)
     # Under a strong regularizer θ = 0 is within tolerance, but has lost the direction of θ.
     blank = ~problem.theta(x).any() & (problem.regularizer.terms().l1 is None)
-    iterate = _Iterate(x, rows, pairs, zero, zero, blank)
-    start = _State(iterate, progress, rows, zero + jnp.inf, jnp.int32(0), ~no, ~no)
-    end = loop(lambda state: state.going, turn, start)
+    iterate = _Iterate(x, u, problem.loss.phi_prime(u), pairs, zero, zero, blank)
+    start = _State(iterate, progress, jnp.zeros_like(u), zero + jnp.inf, jnp.int32(0), ~no, ~no)
+    # Members that have finished stand still, which spares `vmap` a copy of the state in each turn.
+    end = loop(lambda state: any_member(state.going), turn, start)
     return end.best, end.best_slopes
 
 
@@ -156,9 +176,15 @@ def _starting_pairs(
 
 
 def _step(
-    problem: Problem, iterate: _Iterate, u: Array, stiffness: Array, allowed: Any, stop: Stop
+    problem: Problem,
+    gram: Array | None,
+    iterate: _Iterate,
+    stiffness: Array,
+    allowed: Any,
+    stop: Stop,
+    going: Array,
 ) -> _Iterate:
-    loss, theta, pairs = problem.loss, problem.theta(iterate.x), iterate.pairs
+    loss, theta, u, pairs = problem.loss, problem.theta(iterate.x), iterate.u, iterate.pairs
     walls = Walls(Limits.of(problem.regularizer, theta), theta, pairs)
     rows = None
     if lines := loss.lines():
@@ -172,7 +198,8 @@ def _step(
     sizes = problem.mean(curvature) * jnp.square(problem.scale)
     diagonal = problem.pad(walls.diagonal) + times(sizes, iterate.damping)
     border = problem.pad(walls.border)
-    solve = factor(problem.design, problem.weights * curvature, diagonal, free)
+    gram = None if gram is None else problem.mean(curvature) * gram
+    solve = factor(problem.design, problem.weights * curvature, diagonal, free, gram)
     solve_both = bordered(solve, border, walls.corner)
 
     def direction(targets: dict[str, Any]) -> _Direction:
@@ -190,21 +217,26 @@ def _step(
         {name: (0,) * len(p.slack) for name, p in pairs.items()}
     )
     longest: Any = 4.0
+    dual_length: Any = None
     if pairs:
         floor = allowed(stop.tol) / 16
-        if rows is None:  # Barriers must outlast the error of the loss's quadratic model.
-            floor += problem.mean(curvature * move * move) / 32
+        if rows is None:
+            # Barriers must outlast the error of the loss's quadratic model, and limits' are light.
+            floor += problem.mean(curvature * move * move) / (32 if "size" in pairs else 1)
         step, move, changes, assumed = direction(_centring_targets(problem, pairs, changes, floor))
-        longest = _TO_BOUNDARY * _room(pairs, changes, 1 / _TO_BOUNDARY)
+        longest, dual_length = (_TO_BOUNDARY * r for r in _room(pairs, changes, 1 / _TO_BOUNDARY))
+        if rows is None:  # The slopes of a smooth loss are tied to x, so prices must keep in step.
+            longest = jnp.minimum(longest, dual_length)
         longest = jnp.minimum(longest, walls.longest_step(problem.theta(step)))
 
     caution, damping = iterate.caution, iterate.damping
+    longest = jnp.where(going, longest, 0)
     length, rough = longest, jnp.zeros_like(iterate.rough)
     if rows is None:
         slopes = loss.phi_prime(u) + curvature * move
         bend = problem.mean(curvature * move * move)
         rest = jnp.sum(walls.diagonal * problem.theta(step) * problem.theta(step))
-        length = line_search(problem, u, move, bend, rest, longest)
+        length = dual_length = line_search(problem, u, move, bend, rest, longest)
         cut = length < jnp.minimum(longest, 1) / 8
         caution = jnp.where(cut, jnp.maximum(8 * caution, stiffness / 1024), caution / 8)
         missing = divide(bend + rest - assumed, jnp.sum(sizes * step * step))
@@ -212,34 +244,53 @@ def _step(
         if not has_kinks(problem.regularizer):
             rough = bend + rest > allowed(stop.tol**0.7)
     else:
-        slopes = rows.slope(jax.tree.map(lambda change: length * change, changes["rows"]))
-    pairs = jax.tree.map(lambda old, change: old + length * change, pairs, changes)
-    return _Iterate(iterate.x + length * step, slopes, pairs, caution, damping, rough)
+        dual_length = jnp.where(going, dual_length, 0)
+        slopes = rows.slope(jax.tree.map(lambda change: dual_length * change, changes["rows"]))
+    pairs = _advance(pairs, changes, length, dual_length)
+    x = iterate.x + length * step
+    return _Iterate(x, problem.arguments(x), slopes, pairs, caution, damping, rough)
 
 
 def _mean_product(problem: Problem, pairs: dict[str, Pairs]) -> Any:
     """Average slack × price, giving each family the same weight."""
     means = [
-        (problem.mean if name == "rows" else jnp.mean)(sum(map(jnp.multiply, *family)))
+        (problem.mean if name == "rows" else jnp.mean)(computed(sum(map(jnp.multiply, *family))))
         / len(family.slack)
         for name, family in pairs.items()
     ]
     return sum(means) / max(len(means), 1)
 
 
-def _room(pairs: dict[str, Pairs], changes: dict[str, Pairs], most: float) -> Array:
-    """Return the longest step, up to `most`, that keeps every slack and price positive."""
+def _room(pairs: dict[str, Pairs], changes: dict[str, Pairs], most: float) -> list[Array]:
+    """Return the longest steps, up to `most`, that keep all slacks and all prices positive."""
     falls = jax.tree.map(lambda old, change: -change / old, pairs, changes)
-    worst = [jnp.max(functools.reduce(jnp.maximum, sum(family, ()))) for family in falls.values()]
-    return 1 / jnp.maximum(functools.reduce(jnp.maximum, worst), 1 / most)
+    worst = [
+        [jnp.max(computed(functools.reduce(jnp.maximum, side))) for side in sides]
+        for sides in zip(*falls.values(), strict=True)
+    ]
+    return [1 / functools.reduce(jnp.maximum, side, 1 / most) for side in worst]
+
+
+def _advance(
+    pairs: dict[str, Pairs], changes: dict[str, Pairs], primal: Array, dual: Array
+) -> dict[str, Pairs]:
+    """Move the slacks and the prices, each by their own share of the changes."""
+
+    def move(share: Array, olds: Any, changes: Any) -> Any:
+        return jax.tree.map(lambda old, change: old + share * change, olds, changes)
+
+    return {
+        name: Pairs(*map(move, (primal, dual), family, changes[name]))
+        for name, family in pairs.items()
+    }
 
 
 def _centring_targets(
     problem: Problem, pairs: dict[str, Pairs], predicted: dict[str, Pairs], floor: Array
 ) -> dict[str, Any]:
     """Choose the products to aim at from how far the predictor could go (Mehrotra, 1992)."""
-    length = _room(pairs, predicted, 1)
-    reached = jax.tree.map(lambda old, change: old + length * change, pairs, predicted)
+    length = jnp.minimum(*_room(pairs, predicted, 1))
+    reached = _advance(pairs, predicted, length, length)
     now = _mean_product(problem, pairs)
     target = jnp.maximum(now * jnp.clip(_mean_product(problem, reached) / now, 0, 1) ** 3, floor)
     return {
