@@ -84,7 +84,10 @@ def weight_requirements(weights: Any) -> list[Requirement]:
 def label_requirement(y: Any) -> Requirement:
     """Require labels coded as -1/+1, 0/1 or booleans, with one coding along the last axis."""
     y = _for_checking(y)
-    holds = ((y == 1) | (y == -1)).all(-1) | ((y == 1) | (y == 0)).all(-1)
+    xp = namespace(y)
+    # One sum of floats compiles several times faster than two reductions of booleans.
+    strays = xp.stack([(y != 1) & (y != -1), (y != 1) & (y != 0)]).astype("f4").sum(-1)
+    holds = (strays[0] == 0) | (strays[1] == 0)
     if not is_traced(holds) and not holds.all():
         found = [f"{label:g}" for label in np.unique(y[~holds] if y.ndim > 1 else y)]
         listed = ", ".join(found[:6]) + (", ..." if len(found) > 6 else "")

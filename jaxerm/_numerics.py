@@ -97,9 +97,22 @@ def vary_together(tree: State, *others: Any) -> State:
     return jax.tree.map(lambda a: lax.pcast(a, tuple(every - axes(a)), to="varying"), tree)
 
 
+@jax.custom_batching.custom_vmap
+def _batched_together(state: Any) -> Any:
+    return state
+
+
+@_batched_together.def_vmap
+def _batch_all(size: int, batched: list[Any], state: Any) -> tuple[Any, Any]:
+    def widen(leaf: Array, has_axis: bool) -> Array:
+        return leaf if has_axis else jnp.broadcast_to(leaf, (size, *leaf.shape))
+
+    return jax.tree.map(widen, state, batched[0]), jax.tree.map(lambda _: True, state)
+
+
 def loop(going: Callable[[State], Any], step: Callable[[State], State], state: State) -> State:
     """Run `lax.while_loop`, on a state that may start with constants inside `shard_map`."""
-    return lax.while_loop(going, step, vary_together(state))
+    return lax.while_loop(going, jax.jit(step), _batched_together(vary_together(state)))
 
 
 @jax.custom_batching.custom_vmap
@@ -119,7 +132,9 @@ def when_any(condition: Array, change: Callable[[State], State], state: State) -
     With a batched condition, `lax.cond` would always run both branches, and copy their shared
     operands for each member.
     """
-    return lax.cond(any_member(condition), change, lambda old: old, vary_together(state, condition))
+    return lax.cond(
+        any_member(condition), jax.jit(change), lambda old: old, vary_together(state, condition)
+    )
 
 
 def only_if(condition: Array, change: Callable[[State], State], state: State) -> State:

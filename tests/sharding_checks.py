@@ -23,7 +23,11 @@ def spread_calls():
             X.reshape(3, 16, 5), Y.reshape(3, 16), "square", je.L2Penalty(lam)
         ).theta.sum()
 
+    # Matrices this large go to jaxlib's thread pool in batches, where four devices would deadlock.
+    designs = np.random.default_rng(0).normal(size=(101, 100, 80))
+    ridges = je.fit_batch(designs, designs[:, :, 0], "square", je.L2Penalty(0.1))
     return {
+        "factorisations": ridges.theta,
         "sweep": je.sweep(X, Y, "logistic", je.L2Penalty(PENALTIES)).theta,
         "gradient": jax.jit(jax.grad(total))(0.1),
         "folds": je.cross_validate(KEY, X, Y, "square", penalties, folds=3).loss,

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxerm._batching import chunked, map_marked, on_all_devices, partitioned, split_marked
+from jaxerm._batching import chunked, on_all_devices, partitioned, split_marked
 from jaxerm._checks import finite, is_staged, is_traced, require
 from jaxerm._fitting.arguments import mark_batched, read_task
 from jaxerm._fitting.batch import shares_metric, solve, solve_batch
-from jaxerm._fitting.derivative import differentiable
+from jaxerm._fitting.derivative import differentiable, differentiable_batch
 from jaxerm._fitting.result import Fit, Status, warn_of_failures
 from jaxerm._fitting.task import UNFINISHED, Task
 from jaxerm._numerics import vary_together
@@ -183,16 +183,7 @@ def _fit_many(task: Task, flags: tuple[bool, ...]) -> Fit:
     solver: Any = functools.partial(solve_batch, marks=marks, spread=True)
     if not isinstance(task.solver, Optax):
         solver = chunked(solver, memory, memory)
-    fits = solver(lax.stop_gradient(task))
-    return map_marked(
-        lambda pair: differentiable(*pair),
-        (task.data, fits),
-        (marks.data, jax.tree.map(lambda _: True, fits)),
-        member_bytes=min(8 * task.data.product_bytes(), memory),
-        memory=memory,
-        spread=True,
-        least=64,
-    )
+    return differentiable_batch(task.data, marks.data, solver(lax.stop_gradient(task)))
 
 
 def reported(task: Task, result: Fit) -> Fit:

@@ -61,14 +61,17 @@ def solve_batch(task: Task, marks: Task, spread: bool = False) -> Fit:
 
     shares = task.data.shares().mean(0) if marks.data.weights else data.shares()
     shares = shares if first.typical is None else first.typical
-    design = data.design(shares, narrow=is_tuned(task))
+    design = data.design(
+        shares, narrow=is_tuned(task), briefly=is_tuned(task) and data.loss.quadratic
+    )
     own_sample = any(jax.tree.leaves(marks.data.replace(regularizer=None)))
     shared = _Shared(merge, design, None if own_sample else data.problem(design))
+    own_metric = not marks.data.weights and first.typical is None
     room = data.memory - data.design_bytes()
     over = functools.partial(map_members, spread=spread)
 
     def run(metric: Metric, batch: Any, starts: Array | None, stop: Stop | None) -> Progress:
-        one = Partial(_approach, shared, metric, stop)
+        one = Partial(functools.partial(_approach, own=own_metric), shared, metric, stop)
         return over(one, (batch, starts), member_bytes=data.product_bytes(), memory=room, least=128)
 
     if not shares_metric(first, size):
@@ -93,10 +96,13 @@ def shares_metric(task: Task, size: int) -> bool:
     return suited and pays and method(task.data.X.shape[-2], task.data.columns) == "columns"
 
 
-def _approach(shared: _Shared, metric: Metric, stop: Stop | None, pair: Any) -> Progress:
+def _approach(
+    shared: _Shared, metric: Metric, stop: Stop | None, pair: Any, *, own: bool
+) -> Progress:
     member, guess = pair
     task, problem = shared.prepare(member)
-    return approach(problem, metric, *begin(task.replace(stop=stop or task.stop), problem, guess))
+    start = begin(task.replace(stop=stop or task.stop), problem, guess)
+    return approach(problem, metric, *start, own=own)
 
 
 def _complete(shared: _Shared, pair: Any) -> Fit:

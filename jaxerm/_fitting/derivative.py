@@ -13,6 +13,7 @@ from jaxerm._batching import chunked, map_marked, split_marked
 from jaxerm._fitting.result import Fit, Status
 from jaxerm._fitting.task import Data, typical_shares
 from jaxerm._numerics import norm, select, vary_together
+from jaxerm._problem.design import LONG_SUM
 from jaxerm._problem.face import Face, Point, lagrangian, residual, solve_kkt
 from jaxerm._problem.problem import Problem
 from jaxerm.solvers._barrier import has_kinks
@@ -27,13 +28,38 @@ _MOST_CHANGES = 200
 
 def differentiable(data: Data, fit: Fit) -> Fit:
     """Make a solver's answer depend on the data, and blank the members that were invalid."""
-    theta, intercept, objective = _solution(
-        data, (fit.theta, fit.intercept, fit.objective), fit.status
-    )
+    found = _solution(data, (fit.theta, fit.intercept, fit.objective), fit.status)
+    return _blanked(fit, found)
+
+
+def differentiable_batch(data: Data, marks: Data, fits: Fit) -> Fit:
+    """Apply `differentiable` to the members that the marked leaves hold, within the budget."""
+    options: dict[str, Any] = {"memory": data.memory, "spread": True, "least": 64}
+    options["member_bytes"] = min(8 * data.product_bytes(), data.memory)
+
+    # The chunks are traced and compiled only if a derivative is taken.
+    @jax.custom_jvp
+    def solutions(data: Data, found: Outputs, status: Array) -> Outputs:
+        return found
+
+    def solutions_jvp(primals: tuple[Data, Outputs, Array], tangents: Any) -> tuple[Any, Any]:
+        def mapped(data: Data) -> Outputs:
+            members = data, lax.stop_gradient(primals[1]), primals[2]
+            flags = marks, (True,) * 3, True
+            return map_marked(lambda member: _solution(*member), members, flags, **options)
+
+        return _jvp(mapped, primals[0], tangents[0])
+
+    solutions.defjvp(solutions_jvp, symbolic_zeros=True)
+    found = solutions(data, (fits.theta, fits.intercept, fits.objective), fits.status)
+    return jax.vmap(_blanked)(fits, found)
+
+
+def _blanked(fit: Fit, found: Outputs) -> Fit:
     valid = fit.status != Status.INVALID_INPUT.value
-    numbers = {"theta": theta, "intercept": intercept, "objective": objective, "gap": fit.gap}
+    numbers = zip(("theta", "intercept", "objective", "gap"), (*found, fit.gap), strict=True)
     return fit.replace(
-        **{name: jnp.where(valid, a, jnp.full_like(a, jnp.nan)) for name, a in numbers.items()}
+        **{name: jnp.where(valid, a, jnp.full_like(a, jnp.nan)) for name, a in numbers}
     )
 
 
@@ -85,7 +111,8 @@ def shared_problem(data: Data) -> Problem:
     shares = lax.stop_gradient(data.shares())
     if shares.ndim:
         shares = typical_shares(lax.stop_gradient(data.X), shares)
-    return data.problem(data.design(shares, narrow=False))
+    # Reverse mode makes products of its own, which drift over many rows unless X is transposed.
+    return data.problem(data.design(shares, narrow=False, briefly=len(data.y) <= LONG_SUM))
 
 
 def _exists(status: Array) -> Array:

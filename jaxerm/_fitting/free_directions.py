@@ -107,8 +107,8 @@ def _separates(problem: Problem, x: Array, free: Array) -> Array:
     def attempt(search: _Search) -> _Search:
         move = problem.push(_unseen_part(problem, x, problem.weights * search.pinned, free))
         harmed, raised = move < -noise, move.max() > jnp.maximum(16 * noise, 0.5)
-        more = raised & jnp.any(harmed & ~search.pinned)
-        return _Search(search.pinned | harmed, raised & ~harmed.any(), more)
+        more = raised & (jnp.where(search.pinned, 0, move).min() < -noise)
+        return _Search(search.pinned | harmed, raised & (move.min() >= -noise), more)
 
     start = _Search(problem.arguments(x) < 2, jnp.bool_(False), free.any())
     return loop(lambda search: search.more, attempt, start).found

@@ -17,7 +17,7 @@ Term = Callable[[Array, Array, Array], Array]
 
 _CACHED = 2**21
 """On a CPU, a copy of more entries than this is better made in blocks that stay in cache."""
-_LONG_SUM = 2**14
+LONG_SUM = 2**14
 """A CPU's matrix-vector product adds in sequence. Beyond this many rows, float32 then drifts."""
 
 
@@ -126,7 +126,7 @@ class Design(Module):
         """Return Xᵀ values."""
         if self._adds_rows:
             return jnp.sum(self.stored * computed(values)[:, None], 0)
-        if self.careful and self.shape[0] > _LONG_SUM and self.unit.dtype == jnp.float32:
+        if self.careful and self.shape[0] > LONG_SUM and self.unit.dtype == jnp.float32:
             if self.block:
                 return self._column_sums(lambda entries, _, own: entries * own, values)
             return _sum_by_tree(self.stored * computed(values))
@@ -143,14 +143,19 @@ class Design(Module):
 
     def adjoint_sizes(self, values: Array) -> Array:
         """Return |X|ᵀ|values|, to which the rounding of `adjoint` is proportional."""
-        return self._column_sums(lambda entries, _, own: jnp.abs(entries * own), values)
+
+        def product(entries: Array, _: Array, own: Array) -> Array:
+            return matmul(own.ravel(), jnp.abs(entries if self.block else entries.T))
+
+        return self._sum_over_blocks(product, jnp.abs(values))
 
     def column_norms(self, weights: Array) -> Array:
         """Return the square root of the diagonal of Xᵀ diag(weights) X."""
 
         def squares(entries: Array, unit: Array, own: Array) -> Array:
-            # Only rows of weight zero are clipped.
-            return jnp.square(jnp.clip(entries / unit, -1, 1)) * own
+            if weights.ndim:  # Rows of weight zero may exceed the unit by far.
+                return jnp.square(jnp.clip(entries / unit, -1, 1)) * own
+            return jnp.square(entries / unit) * own
 
         return self.unit * safe_sqrt(self._column_sums(squares, weights))
 

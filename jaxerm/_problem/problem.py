@@ -204,15 +204,33 @@ class Problem(Module):
         gradient = self.pull(slopes)
         if self.design.intercept:
             return *self.certify(x, u, slopes), gradient
-        tangent = self.regularizer.terms().l1 is None
+        tangent = self.regularizer.terms().l1 is None or self.loss.quadratic
         return *self._certify(x, u, slopes, gradient, tangent), gradient
+
+    def certify_by_moments(
+        self, x: Array, objective: Array, gradient: Array, means: Array
+    ) -> Array:
+        """Return a quadratic loss's gap from its objective and gradient, without a pass over X.
+
+        `means` are those of the features' columns. No column may be `uneven`.
+        """
+        zero = jnp.zeros_like(objective)
+        bend, ceiling = self.loss.phi_second(zero), objective + self.loss.phi_conjugate(zero)
+        energy = 2 * bend * jnp.maximum(ceiling - self.regularizer.penalty(self.theta(x)), 0)
+        # Shifting every slope alike makes them orthogonal to the intercept.
+        shift = gradient[-1] if self.design.intercept else zero
+        rounding = ROUNDING_UNITS * self.eps * self.theta(self.scale) * jnp.sqrt(energy)
+        v = shift * means - self.theta(gradient)
+        gap, factor = self._regularizer_gap(self.theta(x), v, rounding)
+        gap += (jnp.square(1 - factor) * energy + shift * shift) / (2 * bend)
+        return jnp.maximum(jnp.fmin(gap, ceiling), 0)
 
     def _certify(
         self, x: Array, u: Array, slopes: Array, pulled: Array, tangent: bool
     ) -> tuple[Array, Array]:
         """Sum the Fenchel-Young gaps of loss and regularizer, none of which is negative.
 
-        `tangent` says that the slopes are phi'(u) and need no scaling, so the loss adds nothing.
+        `tangent` says that the slopes are phi'(u), and that scaling them needs no conjugate.
         """
         values = self.loss.phi(u)
         objective = self.mean(values) + self.regularizer.penalty(self.theta(x))
@@ -220,7 +238,10 @@ class Problem(Module):
         # Without this, no equality constraint of the dual could ever be met.
         rounding = ROUNDING_UNITS * self.eps * self.theta(self._pull_sizes(slopes))
         gap, factor = self._regularizer_gap(self.theta(x), -self.theta(pulled), rounding)
-        if tangent:
+        if tangent and self.loss.quadratic:
+            bend = self.loss.phi_second(jnp.zeros_like(gap))
+            gap += jnp.square(1 - factor) * self.mean(slopes * slopes) / (2 * bend)
+        elif tangent:
             gap = jnp.where(factor == 1, gap, jnp.inf)
         else:
             scaled = factor * slopes

@@ -143,6 +143,8 @@ def _walsh_hadamard(sums: Array) -> Array:
     while done < shape[0]:
         index = np.arange(min(2**_RADIX_BITS, shape[0] // done))
         factor = np.where(np.bitwise_count(index[:, None] & index) % 2, -1, 1).astype(sums.dtype)
-        sums = matmul(factor, sums.reshape(done, len(index), -1))
+        # A factor without the batch axis would have XLA transpose the sums twice.
+        factors = jnp.broadcast_to(factor, (done, *factor.shape))
+        sums = matmul(factors, sums.reshape(done, len(index), -1))
         done *= len(index)
     return sums.reshape(shape)

@@ -11,6 +11,18 @@ from jaxerm._problem.design import Design
 from jaxerm._problem.problem import Problem
 from jaxerm.regularizers import Penalty, Regularizer
 
+_BLOCK = 8
+_LEAST_CAP = 16
+
+
+class _Splitting(NamedTuple):
+    probe: Array
+    reached: Array
+    """Where the last block of iterations ended, before any leap."""
+    change: Array
+    going: Array
+    blocks: Array
+
 
 class Metric(NamedTuple):
     """A weighted Gram matrix of the features, with the intercept eliminated.
@@ -38,17 +50,22 @@ class Metric(NamedTuple):
             return cls(gram, values, vectors, centre, mass)
         sizes = jnp.sqrt(jnp.where(jnp.diagonal(gram) > 0, jnp.diagonal(gram), 1))
         values, vectors = eigh(gram / sizes / sizes[:, None])
-        typical = 3 * jnp.exp(jnp.mean(jnp.log(jnp.maximum(values, 1e-2))))
+        typical = 2 * jnp.exp(jnp.mean(jnp.log(jnp.maximum(values, 1e-2))))
         vectors /= sizes[:, None]
         inverse = matmul(vectors / (values + typical), vectors.T)
         return cls(gram, typical * sizes * sizes, inverse, centre, mass)
 
-    def squared_length(self, problem: Problem, step: Array) -> Array:
+    def times(self, problem: Problem, step: Array) -> Array:
+        """Multiply by the whole Gram matrix, the intercept's row and column included."""
         theta = problem.theta(step)
-        length = jnp.sum(theta * matmul(theta, self.gram))
-        if problem.design.intercept:
-            length += self.mass * jnp.square(step[-1] + jnp.sum(self.centre * theta))
-        return length
+        image = matmul(theta, self.gram)
+        if not problem.design.intercept:
+            return image
+        level = self.mass * (step[-1] + jnp.sum(self.centre * theta))
+        return jnp.append(image + level * self.centre, level)
+
+    def squared_length(self, problem: Problem, step: Array) -> Array:
+        return jnp.sum(step * self.times(problem, step))
 
     def minimise_model(
         self, problem: Problem, x: Array, gradient: Array, multiple: Array, wanted: Array
@@ -61,14 +78,14 @@ class Metric(NamedTuple):
             new = regularizer.retract(self._in_eigenbasis(regularizer, theta, slope, multiple))
         else:
             assert isinstance(regularizer, Penalty)
-
-            def improve(_: Array, point: Array) -> Array:
-                moved = slope + multiple * matmul(point - theta, self.gram)
-                return self._by_splitting(regularizer, point, moved, multiple, wanted)
-
-            # An exact model is worth a restart, which recovers the digits that rounding took.
-            passes = 2 if problem.loss.quadratic else 1
-            new = when_any(wanted, lambda start: lax.fori_loop(0, passes, improve, start), theta)
+            # An exact model is worth as much work as a pass over X, and a rough one is not.
+            blocks = 2 * problem.n // (_BLOCK * problem.d) if problem.loss.quadratic else 0
+            blocks = min(max(blocks, _LEAST_CAP), 4 * _LEAST_CAP)
+            new = when_any(
+                wanted,
+                lambda at: self._by_splitting(regularizer, at, slope, multiple, wanted, blocks),
+                theta,
+            )
         if not problem.design.intercept:
             return new
         shift = gradient[-1] / (multiple * self.mass) + jnp.sum(self.centre * (new - theta))
@@ -87,11 +104,18 @@ class Metric(NamedTuple):
         return theta - matmul(self.matrix, divide(slope + ridge * here, bend + ridge))
 
     def _by_splitting(
-        self, penalty: Penalty, theta: Array, slope: Array, multiple: Array, wanted: Array
+        self,
+        penalty: Penalty,
+        theta: Array,
+        slope: Array,
+        multiple: Array,
+        wanted: Array,
+        most: int,
     ) -> Array:
         """Minimise by Douglas-Rachford splitting, at one d×d product an iteration, free of n.
 
         It iterates on the step rather than on θ, whose rounding would swallow the last digits.
+        `most` limits the blocks of iterations.
         """
         l1, l2 = penalty.strengths()
         rate = 1 / (multiple * self.diagonal)
@@ -105,14 +129,24 @@ class Metric(NamedTuple):
             target = self.diagonal * (2 * step - probe) - slope / multiple
             return probe + 1.7 * (matmul(target, self.matrix) - step)
 
-        def block(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            probe = lax.fori_loop(0, 8, reflect, state[0])
-            change, step = probe - state[0], shrunk(probe)
-            excess = jnp.sum(self.diagonal * (change * change - 1e-8 * step * step))
-            return probe, (excess > 0) & (state[2] < 16), state[2] + 1
+        def size(v: Array, w: Array) -> Array:
+            return jnp.sum(self.diagonal * v * w)
 
-        start = -rate * slope, wanted, jnp.int32(1)
-        return theta + shrunk(loop(lambda state: state[1], block, start)[0])
+        def block(last: _Splitting) -> _Splitting:
+            reached = lax.fori_loop(0, _BLOCK, reflect, last.probe)
+            change, step = reached - last.probe, shrunk(reached)
+            energy = size(change, change)
+            # A secant through the last two blocks leaps over the slowest mode (Anderson, 1965).
+            turn = last.change - change
+            leap = divide(size(turn, change), size(turn, turn) + energy / 100) * (last.blocks > 0)
+            small = 1e-8 * size(step, step) + epsilon(theta) ** 2 * size(theta, theta)
+            going = (energy > small) & (last.blocks + 1 < most)
+            probe = reached + leap * (reached - last.reached)
+            return _Splitting(probe, reached, change, going, last.blocks + 1)
+
+        probe = -rate * slope
+        start = _Splitting(probe, probe, probe, wanted, jnp.int32(0))
+        return theta + shrunk(loop(lambda last: last.going, block, start).reached)
 
 
 def _ridge_for_radius(pull: Array, bend: Array, radius: Array) -> Array:

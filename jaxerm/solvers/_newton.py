@@ -9,7 +9,6 @@ from jax import Array
 
 from jaxerm._numerics import (
     any_member,
-    computed,
     divide,
     loop,
     matmul,
@@ -24,6 +23,7 @@ from jaxerm._problem.problem import Problem
 from jaxerm._problem.systems import bordered, factor, method
 from jaxerm.solvers._barrier import Envelope, Pairs, Walls, has_kinks
 from jaxerm.solvers._base import Progress, Solver, Stop
+from jaxerm.solvers._centring import advance, centring_targets, mean_product, room, starting_pairs
 from jaxerm.solvers._line_search import line_search
 from jaxerm.solvers._multipliers import close_in, suits
 from jaxerm.solvers._polish import polish
@@ -131,12 +131,12 @@ def descend(problem: Problem, progress: Progress, stop: Stop) -> tuple[Progress,
         best = select(state.going, best, state.best)
 
         def opened(_: dict[str, Pairs]) -> dict[str, Pairs]:
-            return vary_together(_starting_pairs(problem, x, iterate.u, objective, best.gap), gap)
+            return vary_together(starting_pairs(problem, x, iterate.u, objective, best.gap), gap)
 
         if iterate.pairs:
             pairs = when_any(state.first, opened, vary_together(iterate.pairs, gap))
             iterate = iterate._replace(pairs=pairs)
-        merit = objective + _mean_product(problem, iterate.pairs)
+        merit = objective + mean_product(problem, iterate.pairs)
         gained = (gap < 0.9 * state.best.gap) | (merit < state.lowest - 8 * problem.eps * objective)
         idle = jnp.where(gained, 0, state.idle + 1)
         going = ~stop.met(problem, best) | (iterate.rough & gained & (gap > 0))
@@ -152,7 +152,7 @@ def descend(problem: Problem, progress: Progress, stop: Stop) -> tuple[Progress,
 
     x, zero, no = progress.x, jnp.zeros_like(progress.gap), jnp.bool_(False)
     u = problem.arguments(x)
-    pairs = jax.eval_shape(_starting_pairs, problem, x, u, zero, zero)
+    pairs = jax.eval_shape(starting_pairs, problem, x, u, zero, zero)
     pairs = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), pairs)
     # Under a strong regularizer θ = 0 is within tolerance, but has lost the direction of θ.
     blank = ~problem.theta(x).any() & (problem.regularizer.terms().l1 is None)
@@ -161,18 +161,6 @@ def descend(problem: Problem, progress: Progress, stop: Stop) -> tuple[Progress,
     # Members that have finished stand still, which spares `vmap` a copy of the state in each turn.
     end = loop(lambda state: any_member(state.going), turn, start)
     return end.best, end.best_slopes
-
-
-def _starting_pairs(
-    problem: Problem, x: Array, u: Array, objective: Array, gap: Array
-) -> dict[str, Pairs]:
-    """Open the barriers as wide as the gap that is left to close."""
-    most = jnp.maximum(objective, problem.baseline)
-    product = jnp.maximum(gap, problem.eps * most)
-    pairs = Walls.start(problem.regularizer, problem.theta(x), product, most)
-    if lines := problem.loss.lines():
-        pairs["rows"] = Envelope.start(lines, u, product)
-    return pairs
 
 
 def _step(
@@ -223,8 +211,8 @@ def _step(
         if rows is None:
             # Barriers must outlast the error of the loss's quadratic model, and limits' are light.
             floor += problem.mean(curvature * move * move) / (32 if "size" in pairs else 1)
-        step, move, changes, assumed = direction(_centring_targets(problem, pairs, changes, floor))
-        longest, dual_length = (_TO_BOUNDARY * r for r in _room(pairs, changes, 1 / _TO_BOUNDARY))
+        step, move, changes, assumed = direction(centring_targets(problem, pairs, changes, floor))
+        longest, dual_length = (_TO_BOUNDARY * r for r in room(pairs, changes, 1 / _TO_BOUNDARY))
         if rows is None:  # The slopes of a smooth loss are tied to x, so prices must keep in step.
             longest = jnp.minimum(longest, dual_length)
         longest = jnp.minimum(longest, walls.longest_step(problem.theta(step)))
@@ -246,56 +234,6 @@ def _step(
     else:
         dual_length = jnp.where(going, dual_length, 0)
         slopes = rows.slope(jax.tree.map(lambda change: dual_length * change, changes["rows"]))
-    pairs = _advance(pairs, changes, length, dual_length)
+    pairs = advance(pairs, changes, length, dual_length)
     x = iterate.x + length * step
     return _Iterate(x, problem.arguments(x), slopes, pairs, caution, damping, rough)
-
-
-def _mean_product(problem: Problem, pairs: dict[str, Pairs]) -> Any:
-    """Average slack × price, giving each family the same weight."""
-    means = [
-        (problem.mean if name == "rows" else jnp.mean)(computed(sum(map(jnp.multiply, *family))))
-        / len(family.slack)
-        for name, family in pairs.items()
-    ]
-    return sum(means) / max(len(means), 1)
-
-
-def _room(pairs: dict[str, Pairs], changes: dict[str, Pairs], most: float) -> list[Array]:
-    """Return the longest steps, up to `most`, that keep all slacks and all prices positive."""
-    falls = jax.tree.map(lambda old, change: -change / old, pairs, changes)
-    worst = [
-        [jnp.max(computed(functools.reduce(jnp.maximum, side))) for side in sides]
-        for sides in zip(*falls.values(), strict=True)
-    ]
-    return [1 / functools.reduce(jnp.maximum, side, 1 / most) for side in worst]
-
-
-def _advance(
-    pairs: dict[str, Pairs], changes: dict[str, Pairs], primal: Array, dual: Array
-) -> dict[str, Pairs]:
-    """Move the slacks and the prices, each by their own share of the changes."""
-
-    def move(share: Array, olds: Any, changes: Any) -> Any:
-        return jax.tree.map(lambda old, change: old + share * change, olds, changes)
-
-    return {
-        name: Pairs(*map(move, (primal, dual), family, changes[name]))
-        for name, family in pairs.items()
-    }
-
-
-def _centring_targets(
-    problem: Problem, pairs: dict[str, Pairs], predicted: dict[str, Pairs], floor: Array
-) -> dict[str, Any]:
-    """Choose the products to aim at from how far the predictor could go (Mehrotra, 1992)."""
-    length = jnp.minimum(*_room(pairs, predicted, 1))
-    reached = _advance(pairs, predicted, length, length)
-    now = _mean_product(problem, pairs)
-    target = jnp.maximum(now * jnp.clip(_mean_product(problem, reached) / now, 0, 1) ** 3, floor)
-    return {
-        name: tuple(
-            target - jnp.sqrt(length) * slack * price for slack, price in zip(*family, strict=True)
-        )
-        for name, family in predicted.items()
-    }

@@ -42,7 +42,7 @@ class Spectral(Solver):
 
     def solve(self, problem: Problem, progress: Progress, stop: Stop) -> Progress:
         metric = Metric.build(problem.design, problem.weights, problem.regularizer.isotropic)
-        return finish(problem, approach(problem, metric, progress, stop), stop)
+        return finish(problem, approach(problem, metric, progress, stop, own=True), stop)
 
 
 def finish(problem: Problem, progress: Progress, stop: Stop) -> Progress:
@@ -64,10 +64,13 @@ class _State(NamedTuple):
     going: Array
 
 
-def approach(problem: Problem, metric: Metric, progress: Progress, stop: Stop) -> Progress:
+def approach(
+    problem: Problem, metric: Metric, progress: Progress, stop: Stop, *, own: bool
+) -> Progress:
     """Take shared-metric steps until the gap is small or they stop paying.
 
     Only vectors of length d are carried, so a batch holds its n×batch arrays for one step alone.
+    `own` says that the metric is the Gram matrix under the problem's own weights.
     """
     sparse = problem.regularizer.terms().l1 is not None
 
@@ -92,6 +95,13 @@ def approach(problem: Problem, metric: Metric, progress: Progress, stop: Stop) -
 
         wanted = stop.going(problem, best)
         trial = metric.minimise_model(problem, x, gradient, multiple, wanted)
+        if own and problem.loss.quadratic:
+            best = only_if(
+                wanted & accepted,
+                lambda best: _offer_nearby(problem, metric, best, x, objective, gradient, trial),
+                best,
+            )
+            wanted = stop.going(problem, best)
         ahead, size = (norm(problem.scale * v) for v in (trial - x, x))
         # A small gap still leaves θ rough when the regularizer is strong, so steps must shrink too.
         rough = (ahead > jnp.sqrt(stop.tol) * size) & (gap < 0.9 * state.best.gap) & (gap > 0)
@@ -105,7 +115,8 @@ def approach(problem: Problem, metric: Metric, progress: Progress, stop: Stop) -
     start = _State(x, x, 0 * x, unknown, multiple, progress, jnp.int32(0), jnp.bool_(True))
     if problem.loss.quadratic:  # The model is exact, and a batch shares its gradient at the start.
         u, moving = problem.arguments(x), progress.steps < stop.max_steps
-        objective, gradient = problem.objective(x, u), problem.pull(problem.loss.phi_prime(u))
+        objective = problem.objective(x, u)
+        gradient = problem.pull(problem.loss.phi_prime(u))
         trial = metric.minimise_model(problem, x, gradient, multiple, moving)
         if sparse:  # A step that is all rounding would only spoil zeros.
             gain = multiple * metric.squared_length(problem, trial - x)
@@ -114,3 +125,27 @@ def approach(problem: Problem, metric: Metric, progress: Progress, stop: Stop) -
         best, trials = progress.record(objective, 0), moving.astype(jnp.int32)
         start = _State(trial, x, gradient, objective, multiple, best, trials, start.going)
     return loop(lambda state: state.going, step, start).best
+
+
+def _offer_nearby(
+    problem: Problem,
+    metric: Metric,
+    best: Progress,
+    x: Array,
+    objective: Array,
+    gradient: Array,
+    trial: Array,
+) -> Progress:
+    """Certify a quadratic loss at `trial` from its objective and gradient at x, if x is near.
+
+    The Gram matrix gives both exactly, but for its own rounding. Over a step this short, that is
+    less than the rounding of a pass over X.
+    """
+    step, bend = trial - x, problem.loss.phi_second(jnp.zeros_like(objective))
+    change = bend * metric.times(problem, step)
+    before, after = (problem.regularizer.penalty(problem.theta(point)) for point in (x, trial))
+    reached = objective + (jnp.sum((gradient + change / 2) * step) + (after - before))
+    gap = problem.certify_by_moments(trial, reached, gradient + change, metric.centre)
+    misfit = reached - after + problem.loss.phi_conjugate(jnp.zeros_like(objective))
+    near = bend * jnp.square(64 * norm(problem.scale * step, 1)) < 2 * misfit
+    return select(near & ~problem.design.uneven, best.offer(trial, reached, gap), best)

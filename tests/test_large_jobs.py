@@ -1,0 +1,129 @@
+"""The short cuts that only many members or many rows take change no answer."""
+
+import math
+import re
+import threading
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from oracles import Reference
+from sklearn.linear_model import Lasso
+
+import jaxerm as je
+from jaxerm import _parts
+
+RANDOM = np.random.default_rng(0)
+DESIGNS = RANDOM.normal(size=(37, 30, 4))
+TARGETS = DESIGNS.sum(2) + RANDOM.normal(size=(37, 30))
+
+
+def ridges(lam):
+    hessians = DESIGNS.mT @ DESIGNS / 30 + lam * np.eye(4)
+    return np.linalg.solve(hessians, DESIGNS.mT @ TARGETS[..., None] / 30)[..., 0]
+
+
+@pytest.fixture
+def threads(monkeypatch):
+    """Pretend to have three cores and a small cache, and collect the threads that fetch parts."""
+    seen, fetch = set(), jax.device_get
+    monkeypatch.setattr(_parts, "_cores", lambda: 3)
+    monkeypatch.setattr(_parts, "chunk_length", lambda *_: 5)
+    monkeypatch.setattr(jax, "device_get", lambda a: seen.add(threading.get_ident()) or fetch(a))
+    yield
+    if jax.default_backend() == "cpu" and jax.device_count() == 1:
+        assert seen - {threading.get_ident()}
+
+
+@pytest.mark.usefixtures("threads")
+@pytest.mark.parametrize("x64", [True, False])
+def test_threads_keep_the_order_and_the_precision_of_the_caller(x64, caplog):
+    lams = np.linspace(0.1, 1, 37)
+    with jax.enable_x64(x64):
+        je.fit_batch(DESIGNS, TARGETS, "square", je.L2Penalty(2 * lams))
+        with jax.log_compiles():
+            fits = je.fit_batch(DESIGNS, TARGETS, "square", je.L2Penalty(lams)).check()
+    assert "Compiling" not in caplog.text
+    assert isinstance(fits.theta, jax.Array)
+    assert fits.theta.dtype == ("f8" if x64 else "f4")
+    assert_allclose(fits.theta, ridges(lams[:, None, None]), atol=1e-12 if x64 else 1e-5)
+
+
+@pytest.mark.usefixtures("threads")
+def test_threads_draw_the_samples_that_jit_does():
+    def study(key):
+        normal = je.distributions.GaussianClasses(np.ones(2))
+        return je.excess_risk(key, normal, "logistic", je.L2Penalty(0.1), [9], replicates=12).excess
+
+    assert_allclose(study(jax.random.key(0)), jax.jit(study)(jax.random.key(0)), rtol=1e-9)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="Only a CPU calls LAPACK.")
+@pytest.mark.parametrize("shape", [(500, 200, 20), (500, 200, 80), (500, 30, 90)])
+def test_no_batch_of_matrices_is_large_enough_for_the_thread_pool(shape):
+    fits = jax.jit(lambda X, y: je.fit_batch(X, y, "logistic", je.L2Penalty(0.1)))
+    text = fits.lower(*(jax.ShapeDtypeStruct(s, "f4") for s in (shape, shape[:2]))).as_text()
+    calls = re.findall(r"@lapack_s(\w+)_ffi.* : \(tensor<([\dx]+)xf32>", text)
+    assert {"potrf", "trsm", "syevd"} <= {routine for routine, _ in calls}
+    for routine, sizes in calls:
+        *batch, rows, _ = map(int, sizes.split("x"))
+        work = {"potrf": rows**3 // 3, "trsm": rows**2}.get(routine, math.inf)
+        assert math.prod(batch) == 1 or math.prod(batch) * work < 200_000, routine
+
+
+@pytest.mark.parametrize("intercept", [False, True])
+def test_gaps_from_the_gram_matrix_bound_the_error_of_a_float32_lasso_path(intercept):
+    random = np.random.default_rng(1)
+    X = (random.normal(size=(15_000, 20)) @ (np.eye(20) + 0.3) + 0.5).astype("f4")
+    y = (X[:, :5].sum(1) + 2 * intercept + random.normal(size=15_000)).astype("f4")
+    lams = np.logspace(0.5, -3, 8, dtype="f4")
+    fits = je.sweep(X, y, "square", je.L1Penalty(lams), intercept=intercept).check()
+    X, y = X.astype(float), y.astype(float)
+    for k, lam in enumerate(lams.astype(float)):
+        options = {"fit_intercept": intercept, "precompute": True, "max_iter": 10**6}
+        exact = Lasso(lam, tol=1e-12, **options).fit(X, y)
+        best, ours = (
+            np.mean((X @ theta + b - y) ** 2) / 2 + lam * np.abs(theta).sum()
+            for theta, b in [
+                (exact.coef_, exact.intercept_),
+                (np.float64(fits.theta[k]), float(fits.intercept[k])),
+            ]
+        )
+        assert ours - best <= fits.gap[k] + 1e-8
+        assert fits.objective[k] == pytest.approx(ours, rel=2e-6)
+        assert_array_equal(fits.theta[k] == 0, exact.coef_ == 0)
+
+
+@pytest.fixture(scope="module")
+def repeated():
+    """Give a small sample, and 2,000 copies of it in float32, sorted so that running sums drift."""
+    random = np.random.default_rng(2)
+    X = 1.0 * (random.random((200, 20)) < 0.5)
+    y = np.where(X[:, 0] - X[:, 1] + random.normal(size=200) > 0.5, 1.0, -1.0)
+    order = np.repeat(np.argsort(y), 2000)
+    return X, y, X[order].astype("f4"), y[order].astype("f4")
+
+
+@pytest.mark.parametrize("regularizer", [je.L2Penalty(1e-4), je.L1Penalty(1e-2)], ids=["l2", "l1"])
+def test_sums_over_the_rows_of_a_large_design_do_not_drift(repeated, regularizer):
+    X, y, many_X, many_y = repeated
+    exact = Reference(X, y, "logistic", regularizer).theta
+    fit = je.fit(many_X, many_y, "logistic", regularizer, tol=1e-9).check()
+    assert_allclose(fit.theta, exact, atol=1e-5)
+
+
+def test_the_method_of_multipliers_proves_its_gap_wherever_it_is_stopped(repeated):
+    X, y, many_X, many_y = repeated
+
+    def objective(theta):
+        return np.maximum(1 - y * (X @ theta), 0).mean() + theta @ theta / 200
+
+    fit = jax.jit(lambda X, y, k: je.fit(X, y, "hinge", je.L2Penalty(0.01), max_steps=k))
+    fits = [fit(many_X[::8], many_y[::8], k) for k in (0, 1, 5, 200)]
+    best = objective(Reference(X, y, "hinge", je.L2Penalty(0.01)).theta)
+    for one in fits:
+        assert one.objective == pytest.approx(objective(np.float64(one.theta)), rel=1e-5)
+        assert one.objective - best <= one.gap + 1e-6
+    assert fits[2].objective < 0.9 * fits[0].objective
+    assert fits[3].converged
