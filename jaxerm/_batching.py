@@ -45,6 +45,11 @@ def _host_memory() -> int:
     return min(sizes)
 
 
+def on_one_cpu() -> bool:
+    """Tell whether the only device is a CPU."""
+    return jax.default_backend() == "cpu" and jax.device_count() == 1
+
+
 def budget(memory: float | None, needed: float = 0) -> int:
     """Resolve the `memory` option, refusing a job whose smallest piece needs more."""
     if memory is None:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxerm._batching import batch_size, budget, chunk_length, split_marked, take
+from jaxerm._batching import batch_size, budget, chunk_length, on_one_cpu, split_marked, take
 from jaxerm._checks import is_staged, is_traced
 
 _PROGRESS_PARTS = 16
@@ -60,8 +60,7 @@ def on_all_cores(
     length = math.ceil(size / count)
     affordable = int(budget(memory) // (length * member_bytes + shared_bytes))
     threads = min(_cores(), _MOST_THREADS, count, affordable)
-    lone_cpu = jax.default_backend() == "cpu" and jax.device_count() == 1
-    if not lone_cpu or threads < 2 or member_bytes > _LARGE_MEMBER or is_staged(tree):
+    if not on_one_cpu() or threads < 2 or member_bytes > _LARGE_MEMBER or is_staged(tree):
         return function(tree, *static)
 
     tree = jax.device_put(tree)

@@ -127,3 +127,9 @@ def test_the_method_of_multipliers_proves_its_gap_wherever_it_is_stopped(repeate
         assert one.objective - best <= one.gap + 1e-6
     assert fits[2].objective < 0.9 * fits[0].objective
     assert fits[3].converged
+
+
+def test_least_squares_on_sorted_rows_converges_without_a_ridge(repeated):
+    X, y, many_X, many_y = repeated
+    fit = je.fit(many_X + 100, many_y, "square", intercept=True).check()
+    assert_allclose(fit.theta, np.linalg.lstsq(np.c_[X, np.ones(200)], y)[0][:-1], atol=1e-5)

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxerm._batching import on_one_cpu
 from jaxerm._linalg import qr
 from jaxerm._module import Module, static
 from jaxerm._numerics import computed, matmul, only_if, safe_sqrt, vary_together
@@ -40,7 +41,9 @@ class Design(Module):
     block: int | None = static(default=None)
     """How many rows to copy at a time, or None if a copy of all of them is affordable."""
     careful: bool = static(default=False)
-    """Whether long sums over the rows keep all their digits, at the cost of a copy of X."""
+    """Whether long sums over the rows are kept from drifting, at the cost of a copy of X."""
+    last_digits: Any = None
+    """If given and true, careful sums also avoid the few roundings that short runs gather."""
 
     @classmethod
     def build(cls, X: Array, weights: Array, intercept: bool, block: int | None) -> Self:
@@ -119,22 +122,30 @@ class Design(Module):
         return matmul(self.stored, x) if self.block else matmul(x, self.stored)
 
     def reversible_scores(self, x: Array) -> Array:
-        """Return Xx, in a form whose reverse derivative sums as carefully as `adjoint`."""
+        """Return Xx, in a form whose reverse derivative does not drift on a careful design."""
         return jnp.sum(self.stored * x, 1) if self._adds_rows else self.scores(x)
 
     def adjoint(self, values: Array) -> Array:
         """Return Xᵀ values."""
+
+        def by_tree(_: Any = None) -> Array:
+            def term(entries: Array, _: Array, own: Array) -> Array:
+                return _sum_by_tree(entries * computed(own), self._row_axis)
+
+            return self._sum_over_blocks(term, values, copies=False)
+
+        drifts = self.careful and self.shape[0] > LONG_SUM and self.unit.dtype == jnp.float32
         if self._adds_rows:
-            return jnp.sum(self.stored * computed(values)[:, None], 0)
-        if self.careful and self.shape[0] > LONG_SUM and self.unit.dtype == jnp.float32:
-            if self.block:
-                return self._column_sums(lambda entries, _, own: entries * own, values)
-            return _sum_by_tree(self.stored * computed(values))
+            total = jnp.sum(self.stored * computed(values)[:, None], 0)
+            refines = drifts and self.last_digits is not None
+            return only_if(self.last_digits, by_tree, total) if refines else total
+        if drifts:
+            return by_tree()
         return matmul(values, self.stored) if self.block else matmul(self.stored, values)
 
     @property
     def _adds_rows(self) -> bool:
-        """Tell whether to scale all the rows and add them up, which XLA does without drift."""
+        """Tell whether to scale all the rows and add them up, which XLA does in short runs."""
         return self.careful and self.block == self.shape[0]
 
     def score_sizes(self, x: Array) -> Array:
@@ -180,15 +191,18 @@ class Design(Module):
     def _column_sums(self, entry: Term, weights: Array) -> Array:
         return self._sum_over_blocks(lambda *parts: entry(*parts).sum(self._row_axis), weights)
 
-    def _sum_over_blocks(self, term: Term, weights: Array) -> Array:
-        """Add up term(entries, unit, weights), whose arguments are laid out like `stored`."""
+    def _sum_over_blocks(self, term: Term, weights: Array, copies: bool = True) -> Array:
+        """Add up term(entries, unit, weights), whose arguments are laid out like `stored`.
+
+        `copies` says that the term writes out a copy of its entries, which should stay in cache.
+        """
         axis = self._row_axis
         unit = jnp.expand_dims(self.unit, axis)
         n, size = self.shape
         weights = jnp.broadcast_to(weights, n)
         length = self.block or n
         # On several devices the rows may be sharded, and slicing them would gather them.
-        if jax.default_backend() == "cpu" and jax.device_count() == 1 and n * size > _CACHED:
+        if copies and on_one_cpu() and n * size > _CACHED:
             length = min(length, max(_CACHED // (4 * size), 4 * size))
         if n <= length:
             return term(self.stored, unit, jnp.expand_dims(weights, 1 - axis))
@@ -207,17 +221,22 @@ class Design(Module):
         return high + low
 
 
-def _sum_by_tree(terms: Array) -> Array:
-    while terms.shape[1] > 32:
-        terms = lax.reduce_window(terms, 0.0, lax.add, (1, 32), (1, 32), "SAME")
-    return terms.sum(1)
+def _sum_by_tree(terms: Array, axis: int) -> Array:
+    window = (1, 32) if axis else (32, 1)
+    while terms.shape[axis] > 32:
+        terms = lax.reduce_window(terms, 0.0, lax.add, window, window, "SAME")
+    return terms.sum(axis)
 
 
 def trimmed_centre(values: Array, weights: Array) -> Array:
     """Average over the rows, leaving out far outliers: their mean would round the others away.
 
-    The second pass removes a constant exactly.
+    The second pass removes a constant exactly. Any point amid the data serves as a centre, so a
+    few thousand rows are enough if all count alike.
     """
+    if weights.ndim == 0 and len(values) >= 4096:
+        values = values[:: len(values) // 2048]
+        weights = jnp.full_like(weights, 1 / len(values))
     weights = jnp.broadcast_to(lax.stop_gradient(weights), values.shape[0])
     rough = matmul(weights, values)
     weights = weights.reshape(-1, *(1,) * rough.ndim)

@@ -220,7 +220,7 @@ class _Refinement(NamedTuple):
     size: Array
     """The largest that the solution has been. At a vertex it tends to zero."""
     change: Array
-    """The last correction, relative to that size."""
+    """The length of the last correction."""
     previous: Array
     rounds: Array
 
@@ -233,18 +233,20 @@ def solve_kkt(problem: Problem, face: Face, point: Point, rhs: Point) -> tuple[P
     scale = jnp.where(problem.scale > 0, problem.scale, 1)
 
     def going(state: _Refinement) -> Array:
-        improving = (state.change < 0.98 * state.previous) & (state.change > 16 * problem.eps)
+        # A singular system without a solution gets the same correction for ever.
+        improving = state.change < 0.99 * state.previous
+        improving &= state.change > 16 * problem.eps * state.size
         return (state.rounds < 3) | (improving & (state.rounds < 100))
 
     def refine(state: _Refinement) -> _Refinement:
         step = inverse(jax.tree.map(jnp.subtract, rhs, product(state.solution)))
         solution = jax.tree.map(jnp.add, state.solution, step)
         size = jnp.maximum(state.size, norm(scale * solution.x))
-        change = divide(norm(scale * step.x), size)
+        change = norm(scale * step.x)
         return _Refinement(solution, size, change, state.change, state.rounds + 1)
 
     unknown = jnp.full_like(problem.baseline, jnp.inf) + 0 * rhs.x[0]
     zero = jax.tree.map(jnp.zeros_like, rhs)
     start = _Refinement(zero, jnp.zeros_like(unknown), unknown, unknown, jnp.int32(0))
     end = loop(going, refine, start)
-    return end.solution, end.change
+    return end.solution, divide(end.change, end.size)

@@ -108,9 +108,9 @@ class Problem(Module):
         origin = design.narrow(self.origin)
         return self.replace(design=design, scale=design.column_norms(self.weights), origin=origin)
 
-    def careful(self) -> Self:
-        """Return the same problem, with long sums over the rows that keep their digits."""
-        return self.replace(design=self.design.replace(careful=True))
+    def careful(self, last_digits: Array | None = None) -> Self:
+        """Return the same problem, with long sums over the rows that do not drift."""
+        return self.replace(design=self.design.replace(careful=True, last_digits=last_digits))
 
     def point(self, theta: Array, intercept: Array) -> Array:
         """Change variables from a user's coefficients to x."""

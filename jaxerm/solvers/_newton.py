@@ -93,6 +93,8 @@ class _State(NamedTuple):
     lowest: Array
     """The record low of the objective plus the barrier's own gap."""
     idle: Array
+    stuck: Array
+    """Whether some step has gained nothing, so that the last digits of sums may matter."""
     first: Array
     going: Array
 
@@ -110,7 +112,6 @@ def descend(problem: Problem, progress: Progress, stop: Stop) -> tuple[Progress,
 
     Each turn certifies a point and then, if need be, steps: so either is compiled only once.
     """
-    problem = problem.careful()
     constant = problem.loss.quadratic and method(*problem.design.shape) == "columns"
     gram = problem.design.gram(problem.weights) if constant else None
 
@@ -120,7 +121,7 @@ def descend(problem: Problem, progress: Progress, stop: Stop) -> tuple[Progress,
         if not problem.regularizer.separable:  # Iterates may stray outside a ball.
             x = problem.feasible(x)
             u = problem.arguments(x)
-        objective, gap = problem.certify(x, u, iterate.slopes)
+        objective, gap = problem.careful(state.stuck).certify(x, u, iterate.slopes)
         # Between gaps at the level of rounding, the later point is the better one.
         best = state.best._replace(
             gap=jnp.where(gap <= problem.allowance(objective, 0), jnp.inf, state.best.gap)
@@ -139,16 +140,17 @@ def descend(problem: Problem, progress: Progress, stop: Stop) -> tuple[Progress,
         merit = objective + mean_product(problem, iterate.pairs)
         gained = (gap < 0.9 * state.best.gap) | (merit < state.lowest - 8 * problem.eps * objective)
         idle = jnp.where(gained, 0, state.idle + 1)
+        stuck = state.stuck | ~gained
         going = ~stop.met(problem, best) | (iterate.rough & gained & (gap > 0))
         going &= state.going & (best.steps < stop.max_steps) & (idle < _PATIENCE)
 
         def stepped(now: _Iterate) -> _Iterate:
             stiffness = problem.stiffness(best.objective, best_slopes)
             allowed = functools.partial(problem.allowance, best.objective)
-            return _step(problem, gram, now, stiffness, allowed, stop, going)
+            return _step(problem.careful(stuck), gram, now, stiffness, allowed, stop, going)
 
         iterate, lowest = when_any(going, stepped, iterate), jnp.fmin(merit, state.lowest)
-        return _State(iterate, best, best_slopes, lowest, idle, state.first & False, going)
+        return _State(iterate, best, best_slopes, lowest, idle, stuck, state.first & False, going)
 
     x, zero, no = progress.x, jnp.zeros_like(progress.gap), jnp.bool_(False)
     u = problem.arguments(x)
@@ -157,7 +159,7 @@ def descend(problem: Problem, progress: Progress, stop: Stop) -> tuple[Progress,
     # Under a strong regularizer θ = 0 is within tolerance, but has lost the direction of θ.
     blank = ~problem.theta(x).any() & (problem.regularizer.terms().l1 is None)
     iterate = _Iterate(x, u, problem.loss.phi_prime(u), pairs, zero, zero, blank)
-    start = _State(iterate, progress, jnp.zeros_like(u), zero + jnp.inf, jnp.int32(0), ~no, ~no)
+    start = _State(iterate, progress, jnp.zeros_like(u), zero + jnp.inf, jnp.int32(0), no, ~no, ~no)
     # Members that have finished stand still, which spares `vmap` a copy of the state in each turn.
     end = loop(lambda state: any_member(state.going), turn, start)
     return end.best, end.best_slopes
