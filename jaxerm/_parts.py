@@ -45,7 +45,8 @@ def on_all_cores(
     function: Callable[..., Any],
     tree: Any,
     flags: tuple[bool, ...],
-    *static: Hashable,
+    *,
+    static: tuple[Hashable, ...],
     member_bytes: float,
     memory: float | None,
     shared_bytes: float = 0,
@@ -63,10 +64,13 @@ def on_all_cores(
     if not on_one_cpu() or threads < 2 or member_bytes > _LARGE_MEMBER or is_staged(tree):
         return function(tree, *static)
 
-    tree = jax.device_put(tree)
     starts = np.minimum(np.arange(count) * length, size - length).astype(np.int32)
+    fixed, tree = (function, static, flags, length), jax.device_put(tree)
+    # An optimiser or a loss may close over traced numbers, which no leaf shows.
+    if is_traced(jax.make_jaxpr(functools.partial(_part, *fixed))(tree, starts[0]).consts):
+        return function(tree, *static)
     # Compiled here, since other threads do not see settings such as `jax.enable_x64`.
-    run = _part.lower(function, static, flags, length, tree, starts[0]).compile()
+    run = _part.lower(*fixed, tree, starts[0]).compile()
     with ThreadPoolExecutor(threads) as pool:
         parts = list(pool.map(lambda start: jax.device_get(run(tree, start)), starts))
 

@@ -183,3 +183,28 @@ def test_one_hot_columns_under_a_ridge_as_small_as_the_rounding_of_their_gram_ma
     y = X[:, 0] + 0.1 * X[:, 5]
     status = jax.jit(lambda lam: je.fit(X, y, "square", je.L2Penalty(lam)).status)
     assert not any(status(lam) for lam in np.geomspace(1e-4, 1e-7, 40, dtype="f4"))
+
+
+class LogCosh(je.losses.RegressionLoss):
+    def phi(self, u):
+        return jax.numpy.log(jax.numpy.cosh(u))
+
+    def phi_second(self, u):
+        """Fall below zero in the tails, as autodiff's rounding does on some processors."""
+        return super().phi_second(u) - 1e-6
+
+
+@pytest.mark.parametrize("d", [5, 600])
+def test_a_curvature_that_rounds_below_zero(d):
+    random = np.random.default_rng(0)
+    X, y = random.normal(size=(100, d)).astype("f4"), np.linspace(-30, 30, 100, dtype="f4")
+
+    def length(lam):
+        fit = je.fit(X, y, LogCosh(), je.L2Penalty(lam * np.ones(d, "f4")))
+        return fit.theta @ fit.theta / 2, fit
+
+    slope, fit = jax.jit(jax.grad(length, has_aux=True))(np.float32(4))
+    theta = np.float64(fit.theta)
+    hessian = X.T / np.cosh(X @ theta - y) ** 2 @ X / 100 + 4 * np.eye(d)
+    assert fit.converged
+    assert_allclose(slope, -theta @ np.linalg.solve(hessian, theta), rtol=1e-4)

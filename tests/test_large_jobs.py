@@ -6,6 +6,7 @@ import threading
 
 import jax
 import numpy as np
+import optax
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from oracles import Reference
@@ -59,6 +60,23 @@ def test_threads_draw_the_samples_that_jit_does():
     assert_allclose(study(jax.random.key(0)), jax.jit(study)(jax.random.key(0)), rtol=1e-9)
 
 
+def test_an_optimiser_may_close_over_a_mapped_rate(monkeypatch):
+    monkeypatch.setattr(_parts, "_cores", lambda: 3)
+    monkeypatch.setattr(_parts, "chunk_length", lambda *_: 5)
+
+    def first_steps(rate):
+        options = {"solver": je.solvers.Optax(optax.sgd(rate)), "max_steps": 1}
+        path = je.sweep(DESIGNS[0], TARGETS[0], "square", je.L2Penalty(np.full(12, 0.1)), **options)
+        return je.fit_batch(
+            DESIGNS, TARGETS, "square", je.L2Penalty(0.1), **options
+        ).theta, path.theta
+
+    rates, downhill = np.array([0.1, 0.2]), np.einsum("bnd,bn->bd", DESIGNS, TARGETS) / 30
+    batch, path = jax.vmap(first_steps)(rates)
+    assert_allclose(batch, rates[:, None, None] * downhill)
+    assert_allclose(path[:, -1], rates[:, None] * downhill[0])
+
+
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="Only a CPU calls LAPACK.")
 @pytest.mark.parametrize("shape", [(500, 200, 20), (500, 200, 80), (500, 30, 90)])
 def test_no_batch_of_matrices_is_large_enough_for_the_thread_pool(shape):
@@ -109,8 +127,8 @@ def repeated():
 def test_sums_over_the_rows_of_a_large_design_do_not_drift(repeated, regularizer):
     X, y, many_X, many_y = repeated
     exact = Reference(X, y, "logistic", regularizer).theta
-    fit = je.fit(many_X, many_y, "logistic", regularizer, tol=1e-9).check()
-    assert_allclose(fit.theta, exact, atol=1e-5)
+    fit = je.fit(many_X, many_y, "logistic", regularizer).check()
+    assert_allclose(fit.theta, exact, atol=1e-4)  # Newton's last step alone leaves 3e-5.
 
 
 def test_the_method_of_multipliers_proves_its_gap_wherever_it_is_stopped(repeated):

@@ -106,7 +106,7 @@ def sweep(
     # results leaves it out until some member needs it.
     hasty = not progress and not is_staged(task)
     result = fit_marked(task.replace(thorough=not hasty), *layout, progress)
-    if hasty and np.any(np.asarray(result.status) == UNFINISHED):
+    if hasty and (is_traced(result.status) or np.any(np.asarray(result.status) == UNFINISHED)):
         result = fit_marked(task, *layout)
     return reported(task, result)
 
@@ -154,7 +154,7 @@ def fit_marked(task: Task, marks: Task, size: Any, progress: bool = False) -> Fi
             fit_many,
             merge(part),
             flags,
-            flags,
+            static=(flags,),
             member_bytes=min(data.lone_bytes() if own else data.newton_bytes(), data.memory),
             memory=data.memory,
             shared_bytes=0 if own else data.design_bytes(),

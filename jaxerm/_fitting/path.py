@@ -54,7 +54,7 @@ def along_path(
 
     def rebuilt(anchors: Array) -> Metric:
         largest = anchors[jnp.argmax(jnp.sum(jnp.square(anchors * problem.scale), axis=1))]
-        bend = problem.loss.phi_second(problem.arguments(largest))
+        bend = jnp.maximum(problem.loss.phi_second(problem.arguments(largest)), 0)
         # Part of the plain Gram matrix stays, as other members curve where this one is flat.
         rows = problem.weights * (divide(bend, problem.mean(bend), 1) + 1 / 64)
         return Metric.build(problem.design, rows, isotropic)

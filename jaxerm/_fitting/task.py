@@ -21,7 +21,9 @@ from jaxerm.solvers._base import Stop
 UNFINISHED = -1
 
 _FEW_COLUMNS = 16
+"""Rows this short make products several times slower than long columns do."""
 _FEW_ENTRIES = 2**18
+"""A copy this small stays in cache, and costs next to nothing."""
 
 
 def target_requirement(loss: Loss, y: Any) -> Requirement:

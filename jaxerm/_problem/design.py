@@ -39,9 +39,9 @@ class Design(Module):
     basis: Array | None = None
     """For a narrowed design, the orthonormal columns in which θ is written."""
     block: int | None = static(default=None)
-    """How many rows to copy at a time, or None if a copy of all of them is affordable."""
+    """How many rows to copy at a time, up to all; None if X is copied whole and transposed."""
     careful: bool = static(default=False)
-    """Whether long sums over the rows are kept from drifting, at the cost of a copy of X."""
+    """Whether long sums over the rows are kept from drifting, which is slow for a batch of them."""
     last_digits: Any = None
     """If given and true, careful sums also avoid the few roundings that short runs gather."""
 

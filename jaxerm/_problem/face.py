@@ -187,7 +187,7 @@ def _approximate_inverse(problem: Problem, face: Face, point: Point) -> Callable
     natural = problem.relative_ridge(theta, diagonal)
     natural = jnp.where(natural > 0, natural, 1)
     if face.kinked is None:
-        rows = problem.weights * problem.loss.phi_second(problem.arguments(point.x))
+        rows = problem.weights * jnp.maximum(problem.loss.phi_second(problem.arguments(point.x)), 0)
     else:
         share = problem.weights * face.kinked
         rows = divide(share, jnp.sum(share)) * natural / math.sqrt(problem.eps)

@@ -109,7 +109,10 @@ class Problem(Module):
         return self.replace(design=design, scale=design.column_norms(self.weights), origin=origin)
 
     def careful(self, last_digits: Array | None = None) -> Self:
-        """Return the same problem, with long sums over the rows that do not drift."""
+        """Return the same problem, with long sums over the rows that do not drift.
+
+        Where the traced `last_digits` is true, they take the slower way that loses none.
+        """
         return self.replace(design=self.design.replace(careful=True, last_digits=last_digits))
 
     def point(self, theta: Array, intercept: Array) -> Array:

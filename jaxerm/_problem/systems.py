@@ -34,6 +34,7 @@ def factor(
     the level of rounding, so it may be singular. `gram` is `design.gram(rows)`, if that is known.
     """
     n, size = design.shape
+    rows = jnp.maximum(rows, 0)  # A curvature from autodiff may round to just below zero.
     how = method(n, size)
     if how == "columns":
         gram = design.gram(rows) if gram is None else gram

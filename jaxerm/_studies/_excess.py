@@ -134,7 +134,7 @@ def excess_risk(
                 return _simulate((shared, part), *static)
             flags = (False,) * len(jax.tree.leaves(shared)) + (True,)
             sizes: Any = {"member_bytes": _replicate_bytes(distribution, rows), "memory": memory}
-            return on_all_cores(_simulate, (shared, part), flags, *static, **sizes)
+            return on_all_cores(_simulate, (shared, part), flags, static=static, **sizes)
 
         outcomes = in_parts(simulate, members, progress=progress, label=f"n = {n}")
         return _summarize(setting, np.int32(n), outcomes, None if joins else population())

@@ -12,7 +12,9 @@ from jaxerm._problem.problem import Problem
 from jaxerm.regularizers import Penalty, Regularizer
 
 _BLOCK = 8
+"""Iterations of the splitting between its tests, which cost about as much as one."""
 _LEAST_CAP = 16
+"""Blocks that a model may take however few the rows."""
 
 
 class _Splitting(NamedTuple):

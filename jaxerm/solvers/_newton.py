@@ -160,7 +160,8 @@ def descend(problem: Problem, progress: Progress, stop: Stop) -> tuple[Progress,
     blank = ~problem.theta(x).any() & (problem.regularizer.terms().l1 is None)
     iterate = _Iterate(x, u, problem.loss.phi_prime(u), pairs, zero, zero, blank)
     start = _State(iterate, progress, jnp.zeros_like(u), zero + jnp.inf, jnp.int32(0), no, ~no, ~no)
-    # Members that have finished stand still, which spares `vmap` a copy of the state in each turn.
+    # One condition for the batch spares `vmap` a copy of the state in each turn. A member that has
+    # finished keeps its `best`, and takes steps of length zero.
     end = loop(lambda state: any_member(state.going), turn, start)
     return end.best, end.best_slopes
 
@@ -211,7 +212,8 @@ def _step(
     if pairs:
         floor = allowed(stop.tol) / 16
         if rows is None:
-            # Barriers must outlast the error of the loss's quadratic model, and limits' are light.
+            # Barriers must outlast the error of the loss's quadratic model. That of a limit weighs
+            # little, so it must stay wider if it is the only one.
             floor += problem.mean(curvature * move * move) / (32 if "size" in pairs else 1)
         step, move, changes, assumed = direction(centring_targets(problem, pairs, changes, floor))
         longest, dual_length = (_TO_BOUNDARY * r for r in room(pairs, changes, 1 / _TO_BOUNDARY))

@@ -12,6 +12,7 @@ import sklearn
 from threadpoolctl import threadpool_limits
 
 TOLERANCES = (1e-1, 3e-2, 1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 3e-6, 1e-6, 1e-7, 1e-8)
+UNCHECKED = {"assume_finite": True, "skip_parameter_validation": True}
 
 
 @dataclass
@@ -66,8 +67,7 @@ class Peer(NamedTuple):
 def fastest(peers: Iterable[Peer], error: Callable[[np.ndarray], float], limit: float) -> dict:
     """Time the fastest peer, at its loosest accurate tolerance and its best thread count."""
     best: tuple[float, Any, float, float] = (np.inf, None, 0, 0)
-    unchecked = sklearn.config_context(assume_finite=True, skip_parameter_validation=True)
-    with unchecked, warnings.catch_warnings():
+    with sklearn.config_context(**UNCHECKED), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for peer in peers:
             for tol in peer.tolerances:

@@ -1,16 +1,18 @@
 """The other libraries, each set up as an expert would. A missing one raises ImportError."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import scipy.sparse
+import sklearn
 from sklearn.linear_model import LogisticRegression, lasso_path
 from sklearn.svm import LinearSVC
 
-from benchmarks.method import TOLERANCES, Peer
+from benchmarks.method import TOLERANCES, UNCHECKED, Peer
 
 
 def _layouts(X: np.ndarray) -> dict:
@@ -37,20 +39,29 @@ def logistic_path(X: np.ndarray, y: np.ndarray, penalties: np.ndarray) -> Iterat
             yield Peer(f"scikit-learn {solver}, {layout}", solve, ladder)
 
 
-def liblinear_loop(X: np.ndarray, y: np.ndarray, loss: str, lam: float) -> Iterator[Peer]:
-    """One liblinear fit for each design of the batch."""
+def liblinear_loop(
+    X: np.ndarray, y: np.ndarray, loss: str, lam: float, workers: int = 1
+) -> Iterator[Peer]:
+    """One liblinear fit for each design of the batch, in a loop or on a pool of threads."""
     sparse = np.count_nonzero(X) < X.size / 3
     designs = [scipy.sparse.csr_matrix(A, dtype=float) if sparse else A.astype(float) for A in X]
     options = {"C": 1 / (lam * y.shape[1]), "fit_intercept": False, "max_iter": 100_000}
 
-    def solve(tol: float) -> np.ndarray:
+    def solve_share(tol: float, share: np.ndarray) -> list:
         if loss == "hinge":
             model = LinearSVC(loss="hinge", dual=True, tol=tol, random_state=0, **options)
         else:
             model = LogisticRegression(solver="liblinear", tol=tol, **options)
-        return np.array([model.fit(A, b).coef_[0] for A, b in zip(designs, y, strict=True)])
+        with sklearn.config_context(**UNCHECKED):  # The setting is a thread's own.
+            return [model.fit(designs[k], y[k]).coef_[0] for k in share]
 
-    yield Peer("liblinear", solve, (1, 0.3, *TOLERANCES) if len(X) == 1 else TOLERANCES[2:])
+    def solve(tol: float) -> np.ndarray:
+        shares = np.array_split(np.arange(len(X)), workers)
+        with ThreadPoolExecutor(workers) as pool:
+            return np.concatenate(list(pool.map(solve_share, [tol] * workers, shares)))
+
+    name = "liblinear" if workers == 1 else f"liblinear on {workers} threads"
+    yield Peer(name, solve, (1, 0.3, *TOLERANCES) if len(X) == 1 else TOLERANCES[2:])
 
 
 def cvxpy_ball_loop(X: np.ndarray, y: np.ndarray, radius: float) -> Iterator[Peer]:

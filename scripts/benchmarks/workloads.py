@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import joblib
 import numpy as np
 
 import jaxerm as je
@@ -86,6 +87,12 @@ class Contest:
         workload = "the same, by jit(vmap(fit))"
         return Row(f"{name} vmap", workload, seconds, first_call, self.error(fit.theta), *against)
 
+    def against_liblinear(self, name: str, workload: str) -> Iterator[Row]:
+        problems = self.X, self.y, self.loss, self.regularizer.lam
+        yield self.row(name, workload, peers.liblinear_loop(*problems))
+        pooled = peers.liblinear_loop(*problems, workers=joblib.cpu_count())
+        yield self.row(f"{name} threads", "the same", pooled)
+
     def against_lbfgs(self, name: str, every: int) -> Iterator[Row]:
         X, y, penalty = self.arrays
         part = slice(None, None, every)
@@ -135,8 +142,7 @@ def w3(real: Any) -> Iterator[Row]:
 def w4(real: Any) -> Iterator[Row]:
     X, y = synthetic(2000, 200, 20)
     contest = Contest(je.fit_batch, X, y, "logistic", je.L2Penalty(1e-3))
-    workload = "2,000 logistic problems, 200×20"
-    yield contest.row("W4", workload, peers.liblinear_loop(X, y, "logistic", 1e-3))
+    yield from contest.against_liblinear("W4", "2,000 logistic problems, 200×20")
     yield contest.as_plain_vmap("W4", (0, 0, None))
     yield from contest.against_lbfgs("W4", 10)
     radius = float(np.median(np.linalg.norm(contest.timing.result.theta, axis=1)))
@@ -147,9 +153,7 @@ def w4(real: Any) -> Iterator[Row]:
 def w5(real: Any) -> Iterator[Row]:
     X, y = synthetic(2000, 200, 20)
     contest = Contest(je.fit_batch, X, y, "hinge", je.L2Penalty(1e-3))
-    yield contest.row(
-        "W5", "2,000 hinge problems, 200×20", peers.liblinear_loop(X, y, "hinge", 1e-3)
-    )
+    yield from contest.against_liblinear("W5", "2,000 hinge problems, 200×20")
 
 
 def w6(real: Any) -> Iterator[Row]:
