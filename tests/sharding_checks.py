@@ -62,7 +62,7 @@ def own_meshes():
 
 
 def bytes_on_each_device():
-    """Return the memory that one device needs, as a fraction of the size of X."""
+    """Return the scratch memory that one device needs, as a fraction of the size of X."""
     mesh = jax.make_mesh((4,), ("a",), (AxisType.Auto,))
     shares = {}
     for name, call, shape in [
@@ -82,7 +82,7 @@ def bytes_on_each_device():
         shares[f"{name} gathered"] = (
             whole in compiled.as_text() or "f32[50,400000" in compiled.as_text()
         )
-        shares[name] = compiled.memory_analysis().argument_size_in_bytes / (4 * np.prod(shape))
+        shares[name] = compiled.memory_analysis().temp_size_in_bytes / (4 * np.prod(shape))
     return shares
 
 

@@ -48,7 +48,8 @@ def test_gradients_inside_shard_map(on_four):
     assert_allclose(on_four["shard_map"], [-(A @ A @ X.T @ Y).sum() / 48 for A in inverses])
 
 
-@pytest.mark.parametrize("split", ["rows", "batch"])
-def test_each_device_holds_its_share(on_four, split):
-    assert on_four[split] < 0.3
+@pytest.mark.parametrize(("split", "most"), [("rows", 0.4), ("batch", 0.15)])
+def test_each_device_holds_its_share(on_four, split, most):
+    """A device may copy its quarter of the rows once, but takes its part of a batch in chunks."""
+    assert 0 < on_four[split] < most
     assert not on_four[f"{split} gathered"]
