@@ -1,4 +1,7 @@
-"""Settings shared by the tests and the docstring examples."""
+"""Settings shared by the tests and the docstring examples.
+
+XLA's optimisation is off, to save time. With JAXERM_XLA_DEFAULTS=1 it compiles as for users.
+"""
 
 import gc
 import os
@@ -14,11 +17,12 @@ import jaxerm
 jax.config.update("jax_enable_x64", True)
 # The problems are tiny, so tracing and compiling are nearly all of the suite's time.
 gc.set_threshold(100_000, 50, 100)
-jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_traceback_in_locations_limit", 0)
-if jax.__version_info__ < (0, 11):  # XLA aborts on a flag that it no longer knows.
-    flags = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
-    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flags}"
+if not os.environ.get("JAXERM_XLA_DEFAULTS"):
+    jax.config.update("jax_disable_most_optimizations", True)
+    if jax.__version_info__ < (0, 11):  # XLA aborts on a flag that it no longer knows.
+        flags = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+        os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flags}"
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -33,3 +37,13 @@ def _release_compiled_code():
     maps = Path("/proc/self/maps")
     if maps.exists() and maps.read_text().count("\n") > 25_000:
         jax.clear_caches()
+
+
+@pytest.fixture
+def products_only(monkeypatch):
+    """Solve linear systems by conjugate gradients, as for huge data, and give the shape to use.
+
+    No other test may use that shape, because JAX would reuse a trace made for another route.
+    """
+    monkeypatch.setattr("jaxerm._problem.systems.FACTOR_LIMIT", 8)
+    return 31, 29

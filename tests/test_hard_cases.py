@@ -1,5 +1,9 @@
 """Inputs of the kinds that break other libraries."""
 
+import os
+import subprocess
+import sys
+
 import jax
 import numpy as np
 import optax
@@ -40,6 +44,16 @@ def test_offsets_in_float32_are_right_or_flagged(offset):
 @jax.jit
 def _offset_fit(X):
     return je.fit(X, G_LABELS, "logistic", intercept=True)
+
+
+def test_a_fit_that_rounding_stops_is_stalled():
+    """The intercept is near -2e6, which float32 holds too coarsely for any step to help."""
+    fit = _offset_fit((G + 1e6).astype("f4"))
+    assert fit.status == je.Status.STALLED
+    assert fit.steps < je.solvers.Newton.default_steps
+    assert "stalled" in repr(fit)
+    with pytest.raises(je.ConvergenceError, match=r"stalled.*use float64"):
+        fit.check()
 
 
 def test_no_minimiser_is_flagged():
@@ -208,3 +222,35 @@ def test_a_curvature_that_rounds_below_zero(d):
     hessian = X.T / np.cosh(X @ theta - y) ** 2 @ X / 100 + 4 * np.eye(d)
     assert fit.converged
     assert_allclose(slope, -theta @ np.linalg.solve(hessian, theta), rtol=1e-4)
+
+
+ROUNDING_CASES = [
+    test_offsets_in_float32_are_right_or_flagged,
+    test_a_fit_that_rounding_stops_is_stalled,
+    test_no_minimiser_is_flagged,
+    test_float32_at_large_n_with_rows_sorted_by_label,
+]
+"""The float32 cases that lean most on how XLA orders and fuses sums. They take two programs."""
+
+
+def test_float32_under_the_default_optimisation_of_xla(request):
+    """XLA reads its flags once, so this test runs again in a new process, with those cases."""
+    flags = os.environ.get("XLA_FLAGS", "").split()
+    kept = [flag for flag in flags if not flag.startswith(("--xla_cpu_", "--xla_backend_"))]
+    if os.environ.get("JAXERM_XLA_DEFAULTS"):
+        assert not jax.config.read("jax_disable_most_optimizations")
+        assert flags == kept
+        return
+    settings = {
+        "JAXERM_XLA_DEFAULTS": "1",
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "0",
+        "XLA_FLAGS": " ".join(kept),
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # This process may hold most of a GPU.
+        "PYTEST_ADDOPTS": "",
+    }
+    tests = [f"{__file__}::{test.__name__}" for test in (request.function, *ROUNDING_CASES)]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests]
+    done = subprocess.run(
+        command, env=os.environ | settings, capture_output=True, text=True, timeout=900
+    )
+    assert done.returncode == 0, done.stdout + done.stderr

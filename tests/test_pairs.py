@@ -1,10 +1,11 @@
 """Losses and regularizers against cvxpy: at convergence, and stopped early.
 
 Each pair costs a compilation. So the l2 regularizers meet every loss, and the others a rotating
-few, unless JAXERM_ALL_PAIRS is set.
+few, unless JAXERM_ALL_PAIRS is set. Weights and the intercept rotate too.
 """
 
 import os
+import re
 
 import jax
 import numpy as np
@@ -39,9 +40,18 @@ def pairs():
     return [(a, b, "f4" if (k + k // 2) % 2 else "f8") for k, (a, b) in enumerate(chosen)]
 
 
-def certified(name, kind, dtype, strengths, *, shape=(40, 5), intercept=True, **options):
+def cases():
+    """Give each pair weights, an intercept, both or neither, out of step with the other cycles."""
+    extras = ["weights+intercept", "plain", "intercept", "weights"]
+    return [(*pair, extras[(k + k // 4) % 4]) for k, pair in enumerate(pairs())]
+
+
+def certified(
+    name, kind, dtype, strengths, *, shape=(40, 5), weighted=True, intercept=True, **options
+):
     """Yield converged fits, having checked the gap at every stage on the way."""
     X, y, weights = (a.astype(dtype) for a in sample(name, *shape))
+    weights = weights if weighted else None
     rounding = 3e-9 if dtype == "f8" else 1e-6
     fit = jax.jit(
         lambda regularizer, steps: je.fit(
@@ -69,9 +79,11 @@ def certified(name, kind, dtype, strengths, *, shape=(40, 5), intercept=True, **
         yield result, reference
 
 
-@pytest.mark.parametrize(("name", "kind", "dtype"), pairs())
-def test_default_solver(name, kind, dtype):
-    for fit, reference in certified(name, kind, dtype, (0.1, 0.02, 1e-5)):
+@pytest.mark.parametrize(("name", "kind", "dtype", "extras"), cases())
+def test_default_solver(name, kind, dtype, extras):
+    options = {"weighted": "weights" in extras, "intercept": "intercept" in extras}
+    for fit, reference in certified(name, kind, dtype, (0.1, 0.02, 1e-5), **options):
+        assert options["intercept"] or fit.intercept == 0
         if kind.startswith(("l1", "elastic")) and kind != "l1.5_ball":
             np.testing.assert_array_equal(fit.theta == 0, np.abs(reference.theta) < 1e-6)
 
@@ -126,6 +138,30 @@ def test_tall_data_with_kinks(name, dtype, cheap_steps, monkeypatch):
         assert 4 < fit.steps < 32
 
 
-def test_steps_without_factorisation(monkeypatch):
-    monkeypatch.setattr("jaxerm._problem.systems.FACTOR_LIMIT", 8)
-    assert len(list(certified("logistic", "l2", "f4", (0.1, 1e-4), shape=(31, 29)))) == 2
+@pytest.mark.parametrize(("name", "dtype"), [("logistic", "f4"), ("hinge", "f8")])
+def test_steps_without_factorisation(name, dtype, products_only):
+    assert len(list(certified(name, "l2", dtype, (0.1, 1e-4), shape=products_only))) == 2
+
+
+def test_an_l1_fit_and_its_derivative_without_factorisation(products_only):
+    X, y, _ = sample("logistic", *products_only)
+
+    def fit(lam):
+        result = je.fit(X, y, "logistic", je.L1Penalty(lam))
+        return result.theta, result
+
+    traced = jax.jit(lambda lam: jax.jvp(fit, (lam,), (1.0,), has_aux=True)).trace(0.1)
+    assert not re.search(r"\b(cholesky|eigh)\b", str(traced.jaxpr))
+    compiled = traced.lower().compile()
+    for lam in (0.1, 0.01):
+        _, slope, result = jax.device_get(compiled(lam))
+        reference = Reference(X, y, "logistic", je.L1Penalty(lam))
+        reference.check(result.check(), 3e-9)
+        active = np.abs(reference.theta) > 1e-6
+        np.testing.assert_array_equal(result.theta != 0, active)
+        # On the support, gradient + lam sign(θ) = 0, so Hessian dθ/dlam = -sign(θ).
+        curvature = 1 / (2 + 2 * np.cosh(X @ reference.theta))
+        hessian = X[:, active].T * curvature @ X[:, active] / len(y)
+        expected = np.zeros_like(slope)
+        expected[active] = -np.linalg.solve(hessian, np.sign(reference.theta[active]))
+        np.testing.assert_allclose(slope, expected, rtol=1e-4)
