@@ -3,6 +3,8 @@
 import importlib as _importlib
 from typing import TYPE_CHECKING
 
+__version__ = "0.1.0"
+
 # Names load on first use, so that `jaxerm --help` does not wait for JAX. Each public name has a
 # line in this table, which Python reads, and a line below it, which type checkers read.
 _HOMES = {
@@ -101,14 +103,10 @@ if TYPE_CHECKING:
     from jaxerm.regularizers import L2Ball as L2Ball
     from jaxerm.regularizers import L2Penalty as L2Penalty
     from jaxerm.regularizers import LpBall as LpBall
-
-    __version__: str
 else:
     __all__ = sorted(_HOMES)
 
     def __getattr__(name):
-        if name == "__version__":
-            return _importlib.import_module("importlib.metadata").version(__name__)
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         home = _importlib.import_module(f"{__name__}.{_HOMES[name]}")

@@ -17,7 +17,7 @@ from jaxerm._module import Module
 from jaxerm.io._write import PathLike, write_atomically
 
 FORMAT_VERSION = 1
-_PACKAGES = ("jaxerm", "jax", "jaxlib", "optax", "numpy", "scipy")
+_PACKAGES = ("jax", "jaxlib", "optax", "numpy", "scipy")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Record:
 def versions() -> dict[str, str]:
     """Return the versions of Python and of the packages that the numbers depend on."""
     found = {name: importlib.metadata.version(name) for name in _PACKAGES}
-    return {"python": platform.python_version(), **found}
+    return {"python": platform.python_version(), "jaxerm": jaxerm.__version__, **found}
 
 
 def save(
