@@ -126,6 +126,7 @@ def _add_common(command: argparse.ArgumentParser, name: str) -> None:
     add("--seed", type=_whole(0), default=0, help="(default: 0)")
     add("--dtype", choices=["float64", "float32"], help="(default: float64, or float32 on a TPU)")
     add("--memory", type=_POSITIVE, metavar="BYTES", help="working budget on each device")
+    add("--no-cache", action="store_true", help="neither load nor store compiled programs")
 
 
 def _add_reading(add: Callable[..., Any]) -> None:
