@@ -1,5 +1,6 @@
 """The commands, run as a user runs them."""
 
+import importlib.util
 import json
 import os
 import shutil
@@ -7,15 +8,19 @@ import signal
 import socket
 import subprocess
 import sys
+import types
+from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.datasets import load_breast_cancer
 from sklearn.linear_model import LogisticRegression, Ridge
 
 import jaxerm as je
-from jaxerm.cli import _parser, main
+from jaxerm.cli import _hosts, _inputs, _parser, main
 from jaxerm.cli._inputs import parse_loss
 
 RANDOM = np.random.default_rng(0)
@@ -30,6 +35,24 @@ from jaxerm.cli import main
 writes = iter([lambda: None, lambda: os.kill(os.getpid(), signal.SIGKILL)])
 os.fsync = lambda _: next(writes)()
 main(sys.argv[1:])
+"""
+NOT_INSTALLED = """
+import importlib.metadata as metadata, sys
+find = metadata.Distribution.from_name
+metadata.Distribution.from_name = lambda name: find("-" if name == "jaxerm" else name)
+import jaxerm as je
+from jaxerm.cli import main
+je.io.save("saved.json", 1)
+print(je.__version__, je.io.restore("saved.json").versions["jaxerm"])
+main(["--version"])
+"""
+WITHOUT_FITTING = """
+import os, signal, sys, time, jax
+from jaxerm.cli import _study, main
+def run(args):
+    {}
+_study.run = run
+sys.exit(main(sys.argv[1:]))
 """
 
 
@@ -48,6 +71,12 @@ def launch(*arguments, folder=None):
     return subprocess.Popen([sys.executable, *arguments], cwd=folder, env=environment, **pipes)
 
 
+def free_address():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
 def assert_same_studies(folder, reference, rtol):
     ours, theirs = (je.io.restore(path / "results.json").results for path in (folder, reference))
     for name in ("proposition4", "proposition5"):
@@ -58,6 +87,13 @@ def assert_same_studies(folder, reference, rtol):
 
 def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _away_from_the_cache_of_the_user():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAXERM_NO_CACHE", "1")
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -97,6 +133,28 @@ def test_help_does_not_load_jax(arguments):
     loaded = {line.split("|")[-1].strip() for line in imports.splitlines()}
     assert child.returncode == 0 and "jaxerm" in output
     assert "argparse" in loaded and not loaded & {"jax", "numpy"}
+
+
+def test_a_checkout_that_is_not_installed_knows_its_version():
+    output, errors = launch("-c", NOT_INSTALLED).communicate(timeout=300)
+    assert output.split() == [je.__version__, je.__version__, "jaxerm", je.__version__], errors
+
+
+@pytest.mark.parametrize("moved", [False, True])
+def test_the_default_data_are_those_of_scikit_learn(monkeypatch, moved):
+    if moved:
+        monkeypatch.setattr(importlib.util, "find_spec", lambda _: None)
+    ours, theirs = _inputs._breast_cancer(), load_breast_cancer()
+    np.testing.assert_array_equal(ours.X, theirs.data, strict=True)
+    np.testing.assert_array_equal(ours.y, 2.0 * theirs.target - 1, strict=True)
+    assert ours.X.strides == theirs.data.strides  # The order of a sum decides its last bits.
+    assert (ours.features, ours.classes) == ((*theirs.feature_names,), (*theirs.target_names,))
+
+
+def test_reading_the_default_data_loads_no_heavy_package():
+    body = "_study.read_inputs(args, 'absolute'); print(*sys.modules, file=sys.stderr)"
+    loaded = set(launch("-c", WITHOUT_FITTING.format(body), "study").communicate()[1].split())
+    assert "matplotlib" in loaded and not loaded & {"sklearn", "pandas", "scipy.stats"}
 
 
 def test_help_lists_every_trainable_loss_and_each_can_be_named():
@@ -166,9 +224,7 @@ def test_two_processes_resume_a_study_and_match_one(data, killed, finished, tmp_
     homes = [tmp_path / "host0", tmp_path / "host1"]  # Only the first has the finished part.
     shutil.copytree(killed, homes[0] / "run")
     homes[1].mkdir()
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    address = free_address()
     command = ["-m", "jaxerm", "study", data, *STUDY, "--out", "run", "--coordinator", address]
     children = [
         launch(*command, "--processes", "2", "--process-id", str(i), folder=home)
@@ -194,6 +250,101 @@ def test_distributed_leaves_the_cluster_to_jax(monkeypatch, capsys):
     monkeypatch.setattr(jax.distributed, "initialize", outside_a_cluster)
     assert main(["study", "--distributed"]) == 1
     assert "--coordinator" in capsys.readouterr().err
+
+
+def test_sigterm_ends_a_process_that_has_joined():
+    script = WITHOUT_FITTING.format("os.kill(os.getpid(), signal.SIGTERM); time.sleep(5)")
+    joining = ["--coordinator", free_address(), "--processes", "1", "--process-id", "0"]
+    child = launch("-c", script, "study", *joining)
+    _, errors = child.communicate(timeout=300)
+    assert child.returncode == -signal.SIGTERM, errors
+
+
+@pytest.mark.parametrize(
+    ("host", "is_local"),
+    [
+        *((host, True) for host in ("localhost", "127.0.0.1", "[::1]", "[0:0:0:0:0:0:0:1]")),
+        *((host, False) for host in ("node0.invalid", "192.0.2.1", "[2001:db8::1]")),
+    ],
+)
+def test_a_local_coordinator_listens_on_loopback_alone(monkeypatch, host, is_local):
+    def initialize(*_, coordinator_bind_address, **__):
+        assert coordinator_bind_address == (f"{host}:1" if is_local else None)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(jax.distributed, "initialize", initialize)
+    joining = ["--coordinator", f"{host}:1", "--processes", "2", "--process-id", "0"]
+    assert main(["study", *joining]) == 130
+    assert jax.config.jax_enable_preemption_service
+
+
+@pytest.mark.parametrize(
+    ("nodes", "visible", "chosen", "wanted"),
+    [
+        ("aba", [None] * 3, "all", ["0", "all", "1"]),
+        ("aa", ["2,3", "2,3"], "all", ["0", "1"]),
+        ("aa", ["0,1", "2,3"], "all", ["all", "all"]),
+        ("aa", ["0", "0"], "all", ["all", "all"]),
+        ("aa", [None] * 2, "3", ["3", "3"]),
+    ],
+)
+def test_processes_that_see_the_same_gpus_take_one_each(
+    monkeypatch, nodes, visible, chosen, wanted
+):
+    store, found = {}, {}
+    client = types.SimpleNamespace(
+        key_value_set=store.__setitem__, blocking_key_value_get=lambda key, _: store.get(key)
+    )
+    monkeypatch.setattr(_hosts.distributed.global_state, "client", client)
+    for index in [*range(len(nodes))] * 2:  # The first round fills the store.
+        values = dict.fromkeys(_hosts._GPU_SETTINGS, chosen)
+        config = types.SimpleNamespace(values=values, update=values.__setitem__)
+        environment = {"CUDA_VISIBLE_DEVICES": visible[index]}
+        monkeypatch.setattr(_hosts, "jax", types.SimpleNamespace(config=config))
+        monkeypatch.setattr(_hosts, "os", types.SimpleNamespace(environ=environment))
+        monkeypatch.setattr(socket, "gethostname", lambda index=index: nodes[index])
+        _hosts._share_gpus(index, len(nodes))
+        found[index] = values["jax_cuda_visible_devices"]
+    assert list(found.values()) == wanted
+
+
+def test_two_processes_on_this_machine_agree_on_their_gpus(monkeypatch):
+    for name in (*_hosts._GPU_VARIABLES, "JAX_LOCAL_DEVICE_IDS"):
+        monkeypatch.delenv(name, raising=False)
+    body = "open(f'{args.process_id}', 'w').write(jax.config.values['jax_cuda_visible_devices'])"
+    command = ["-c", WITHOUT_FITTING.format(body), "study", "--coordinator", free_address()]
+    children = [launch(*command, "--processes", "2", "--process-id", index) for index in "01"]
+    try:
+        errors = [child.communicate(timeout=300)[1] for child in children]
+    finally:
+        for child in children:
+            child.kill()
+    assert [child.returncode for child in children] == [0, 0], errors
+    assert [Path(index).read_text() for index in "01"] == ["0", "1"]
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Failed to allocate 9GiB.\nBuffers:\n..."),
+        jax.errors.JaxRuntimeError("INTERNAL: Error dispatching computation: Out of memory"),
+        ValueError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 9 bytes.\n..."),
+    ],
+)
+@pytest.mark.parametrize("process", [0, 1])
+def test_running_out_of_device_memory_is_one_line(monkeypatch, capsys, error, process):
+    monkeypatch.setattr("jaxerm.cli._study.run", mock.Mock(side_effect=error))
+    monkeypatch.setattr(jax, "process_index", lambda: process)
+    assert main(["study", "--memory", "1e9"]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "out of memory" in line and "--memory below 1e+09" in line
+
+
+def test_another_fault_of_the_device_keeps_its_traceback(monkeypatch):
+    error = jax.errors.JaxRuntimeError("INTERNAL: a fault")
+    monkeypatch.setattr("jaxerm.cli._study.run", mock.Mock(side_effect=error))
+    with pytest.raises(jax.errors.JaxRuntimeError):
+        main(["study"])
 
 
 @pytest.mark.parametrize("unfinished", [False, True])

@@ -1,5 +1,6 @@
 """The `jaxerm` command. JAX loads only after the arguments are parsed, so help comes at once."""
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -12,6 +13,9 @@ __all__ = ["main"]
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status: 0, 1 for an error, or 130 if interrupted."""
     args = build_parser().parse_args(arguments)
+    thresholds = gc.get_threshold()
+    # Importing and tracing make millions of objects that stay alive, so most collections find none.
+    gc.set_threshold(100_000, 50, 100)
     try:
         from jaxerm.cli._session import execute
 
@@ -23,3 +27,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # The reader left, as `head` does.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
+    finally:
+        gc.set_threshold(*thresholds)

@@ -3,8 +3,10 @@
 import argparse
 import dataclasses
 import hashlib
+import importlib.util
 import json
 import re
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +15,11 @@ from jaxerm import io, losses
 from jaxerm._checks import require
 from jaxerm.cli import _hosts
 from jaxerm.cli._parser import MARGIN_LOSSES, READING, REGRESSION_LOSSES
+
+_MEASURES = (
+    *("radius", "texture", "perimeter", "area", "smoothness", "compactness", "concavity"),
+    *("concave points", "symmetry", "fractal dimension"),
+)
 
 
 class Inputs(NamedTuple):
@@ -89,9 +96,20 @@ def _read(args: argparse.Namespace, task: str | None) -> list[io.Dataset]:
         return io.read_together([args.data, *tests], task=task, **options)
     if options:
         raise ValueError(f"--{next(iter(options)).replace('_', '-')} needs a DATA file before it.")
-    from sklearn.datasets import load_breast_cancer
+    return [_breast_cancer()]
 
-    bundled = load_breast_cancer()
-    names, classes = tuple(bundled.feature_names.tolist()), tuple(bundled.target_names.tolist())
+
+def _breast_cancer() -> io.Dataset:
+    """Read scikit-learn's file, since its loader takes seconds to import, with SciPy and pandas."""
+    package = importlib.util.find_spec("sklearn")
+    origin = package.origin if package else None
+    if origin and (path := Path(origin).parent / "datasets/data/breast_cancer.csv").is_file():
+        table = np.loadtxt(path, delimiter=",", skiprows=1)
+        X, y = np.ascontiguousarray(table[:, :-1]), table[:, -1]
+    else:  # The file's place is no part of scikit-learn's interface.
+        from sklearn.datasets import load_breast_cancer
+
+        X, y = load_breast_cancer(return_X_y=True)
+    names = tuple(form.format(m) for form in ("mean {}", "{} error", "worst {}") for m in _MEASURES)
     source = "scikit-learn's breast-cancer set"
-    return [io.Dataset(bundled.data, 2.0 * bundled.target - 1, names, "class", classes, source)]
+    return io.Dataset(X, 2.0 * y - 1, names, "class", ("malignant", "benign"), source)

@@ -141,7 +141,8 @@ def _decode(value: Any, place: str, types: dict[str, str]) -> Any:
 
 def _class_named(name: str) -> type:
     """Find a jaxerm class, or else a subclass that the user has already defined."""
-    for public in set(dir(jaxerm)) - {"estimators", "plots"}:
+    everything = set(dir(jaxerm)) - {"estimators", "plots"}
+    for public in [name] if name in everything else everything:
         getattr(jaxerm, public)  # A class exists only once its module is loaded.
     matches = [kind for kind in _descendants(Module) if kind.__name__ == name]
     if not matches:
