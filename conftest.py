@@ -5,7 +5,6 @@ XLA's optimisation is off, to save time. With JAXERM_XLA_DEFAULTS=1 it compiles 
 
 import gc
 import os
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,7 @@ import pytest
 
 import jaxerm
 
+os.environ["JAXERM_NO_CACHE"] = "1"  # Commands must not touch the real cache folder.
 jax.config.update("jax_enable_x64", True)
 # The problems are tiny, so tracing and compiling are nearly all of the suite's time.
 gc.set_threshold(100_000, 50, 100)
@@ -30,20 +30,11 @@ def _example_names(doctest_namespace):
     doctest_namespace.update(jax=jax, jnp=jnp, np=np, je=jaxerm)
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _release_compiled_code():
-    """Thousands of live executables would exhaust the process's memory maps."""
-    yield
-    maps = Path("/proc/self/maps")
-    if maps.exists() and maps.read_text().count("\n") > 25_000:
-        jax.clear_caches()
-
-
 @pytest.fixture
 def products_only(monkeypatch):
     """Solve linear systems by conjugate gradients, as for huge data, and give the shape to use.
 
     No other test may use that shape, because JAX would reuse a trace made for another route.
     """
-    monkeypatch.setattr("jaxerm._problem.systems.FACTOR_LIMIT", 8)
+    monkeypatch.setattr("jaxerm._fitting.plan.LARGEST_FACTOR", 8)
     return 31, 29

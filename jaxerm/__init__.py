@@ -39,6 +39,7 @@ _HOMES = {
     "distributions": "distributions",
     "excess_risk": "_studies",
     "estimators": "estimators",
+    "explain": "_fitting",
     "expected_rademacher": "_complexity",
     "features": "features",
     "fit": "_fitting",
@@ -83,6 +84,7 @@ if TYPE_CHECKING:
     from jaxerm._fitting import Fit as Fit
     from jaxerm._fitting import Status as Status
     from jaxerm._fitting import diagnose as diagnose
+    from jaxerm._fitting import explain as explain
     from jaxerm._fitting import fit as fit
     from jaxerm._fitting import fit_batch as fit_batch
     from jaxerm._fitting import largest_l1_penalty as largest_l1_penalty

@@ -15,13 +15,18 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 import jaxerm
 from jaxerm import losses
-from jaxerm._arrays import to_array
-from jaxerm._checks import require, weight_requirements
+from jaxerm._core.arrays import to_array
+from jaxerm._core.checks import require, weight_requirements
+from jaxerm._fitting import Batch, read_call, solve
+from jaxerm._runtime.compilation import round_up
+from jaxerm._runtime.machine import machine_of
 from jaxerm.regularizers import L1Penalty, L2Penalty, Regularizer
 
 __all__ = ["ERMClassifier", "ERMRegressor"]
 
 _PENALTIES = {"l2": L2Penalty, "l1": L1Penalty}
+_COLUMN_COST = 4096
+"""A column costs at least as much as this many entries, since the Hessian grows with it too."""
 _INPUT: dict[str, Any] = {"accept_sparse": "csr", "dtype": [np.float64, np.float32]}
 
 
@@ -68,24 +73,30 @@ class _LinearModel(BaseEstimator):
 
     def _solve(self, X: Any, targets: np.ndarray, weights: np.ndarray) -> None:
         regularizer = self._regularizer(weights.sum())
-        # Rows of weight zero and penalised columns of zeros change no answer. They round the
-        # shape up, so that the folds and the feature subsets of a search share a compilation.
+        # Penalised columns of zeros change no answer. They round the shape up, as `solve` does the
+        # rows, so that the folds and the feature subsets of a search share a compilation.
         n, d = X.shape
-        rows = np.arange(_round_up(n, 64))
-        is_real, rows = rows < n, rows % n
         is_uniform = isinstance(self.regularizer, str) and isinstance(self.lam, Real | None)
-        columns = _round_up(d, 16) if is_uniform and self.lam != 0 else d
-        with jax.enable_x64(X.dtype == np.float64):
-            X = np.pad(to_array(X, "X")[rows], [(0, 0), (0, columns - d)])
-            options = {
-                "weights": weights[rows] * is_real / weights.max(),
-                "intercept": bool(self.fit_intercept),
-                "solver": self.solver,
-                "tol": self.tol,
-                "max_steps": self.max_steps,
-            }
-            solve = jax.vmap(lambda y: jaxerm.fit(X, y, self.loss, regularizer, **options))
-            fit = jax.device_get(solve(targets[:, rows].astype(X.dtype)))
+        columns = round_up(d, max(n, _COLUMN_COST)) if is_uniform and self.lam != 0 else d
+        float64 = X.dtype == np.float64 and machine_of().float64
+        with jax.enable_x64(float64):
+            task, _ = read_call(
+                "fit",
+                np.pad(to_array(X, "X"), [(0, 0), (0, columns - d)]),
+                targets[0],
+                self.loss,
+                regularizer,
+                weights=weights / weights.max(),
+                intercept=bool(self.fit_intercept),
+                solver=self.solver,
+                tol=self.tol,
+                max_steps=self.max_steps,
+            )
+            if len(targets) == 1:
+                fit = jax.tree.map(lambda leaf: np.asarray(leaf)[None], solve(task))
+            else:
+                task = task.with_data(y=targets.astype(task.data.X.dtype))
+                fit = jax.device_get(solve(task, Batch(len(targets), frozenset({"data.y"}))))
         try:
             fit.check()
         except jaxerm.ConvergenceError as failure:
@@ -140,7 +151,7 @@ class ERMClassifier(ClassifierMixin, _LinearModel):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit the model. Whole-number weights act as repeated rows."""
-        if not isinstance(losses.get(self.loss), losses.MarginLoss):
+        if not losses.get(self.loss)._classifies:
             raise ValueError(
                 f"{self.loss!r} is a regression loss: use 'quadratic' or ERMRegressor."
             )
@@ -218,7 +229,7 @@ class ERMRegressor(RegressorMixin, _LinearModel):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit the model. Whole-number weights act as repeated rows."""
-        if isinstance(losses.get(self.loss), losses.MarginLoss):
+        if losses.get(self.loss)._classifies:
             raise ValueError(f"{self.loss!r} is a classification loss: use ERMClassifier.")
         X, y = validate_data(self, X, y, y_numeric=True, **_INPUT)
         y = check_array(y, ensure_2d=False, dtype=X.dtype, input_name="y")
@@ -241,9 +252,3 @@ def _sample_weights(weights: Any, size: int) -> np.ndarray:
     weights = np.broadcast_to(weights, size)
     require(weight_requirements(weights))
     return weights
-
-
-def _round_up(size: int, step: int) -> int:
-    """Round up to a multiple of the step, or of up to an eighth of the size if that is more."""
-    step = max(step, 2 ** size.bit_length() // 16)
-    return -(-size // step) * step

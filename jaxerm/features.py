@@ -14,10 +14,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.linalg import solve_triangular
 
-from jaxerm._batching import map_members
-from jaxerm._checks import (
+from jaxerm._core.arithmetic import divide, epsilon, matmul, norm
+from jaxerm._core.checks import (
     as_count,
     as_design,
     as_key,
@@ -27,8 +26,9 @@ from jaxerm._checks import (
     with_dtype,
     within,
 )
-from jaxerm._module import Module, Requirement, static
-from jaxerm._numerics import divide, epsilon, matmul, norm
+from jaxerm._core.module import Module, Requirement, static
+from jaxerm._runtime.chunks import map_members
+from jaxerm._runtime.linalg import eigh, inverse_cholesky
 
 __all__ = [
     "Chain",
@@ -246,7 +246,7 @@ def nystrom(
 def _whiten(feature_map: Nystrom) -> tuple[Nystrom, Array]:
     """Fill in the pseudo-inverse root of the landmarks' Gram matrix."""
     gram = feature_map._similarities(feature_map.landmarks)
-    values, vectors = jnp.linalg.eigh(jax.lax.stop_gradient(gram))
+    values, vectors = eigh(jax.lax.stop_gradient(gram + gram.T) / 2)
     largest = jnp.abs(values).max()
     kept = values > 16 * epsilon(values) * largest
     inverse_roots = jnp.where(kept, jax.lax.rsqrt(jnp.where(kept, values, 1)), 0)
@@ -254,8 +254,7 @@ def _whiten(feature_map: Nystrom) -> tuple[Nystrom, Array]:
     # The derivative of eigh is NaN at repeated eigenvalues. This factor is the identity in value,
     # and keeps the whitening exact as the kernel moves.
     change = matmul(fixed.T, matmul(gram - jax.lax.stop_gradient(gram), fixed))
-    lower = jnp.linalg.cholesky(jnp.eye(len(gram), dtype=gram.dtype) + change)
-    whitening = solve_triangular(lower, fixed.T, lower=True).T
+    whitening = matmul(fixed, inverse_cholesky(jnp.eye(len(gram), dtype=gram.dtype) + change).T)
     return feature_map.replace(whitening=whitening), divide(values[0], largest)
 
 

@@ -47,7 +47,7 @@ def docstring(value: Any) -> str:
 def methods(cls: type) -> dict[str, Any]:
     """List the public methods and properties that no public base of the class has."""
     known = [v for members in namespaces().values() for v in members.values()]
-    hidden = {"jaxerm._module", "jaxerm._result"}  # The preface covers these.
+    hidden = {"jaxerm._core.module", "jaxerm._core.result"}  # The preface covers these.
     found: dict[str, Any] = {}
     for base in reversed(cls.__mro__):
         elsewhere = base in known or base.__module__ in hidden

@@ -7,7 +7,7 @@ import pytest
 from scipy import optimize, special, stats
 
 import jaxerm as je
-from jaxerm._module import Module
+from jaxerm._core.module import Module
 
 METHODS = [je.certify.margin, je.certify.pac_bayes, je.certify.holdout]
 N = 1000

@@ -9,7 +9,7 @@ from scipy import integrate, optimize, special, stats
 import jaxerm as je
 from jaxerm import distributions as laws
 from jaxerm import losses
-from jaxerm._module import Module
+from jaxerm._core.module import Module
 
 COVARIANCE = np.array([[2.0, 0.6, 0.0], [0.6, 1.0, -0.3], [0.0, -0.3, 0.5]])
 MEAN, THETA = np.array([0.6, -0.3, 0.2]), np.array([0.7, 0.4, -1.1])

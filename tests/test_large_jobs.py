@@ -1,5 +1,6 @@
 """The short cuts that only many members or many rows take change no answer."""
 
+import dataclasses
 import math
 import re
 import threading
@@ -13,11 +14,12 @@ from oracles import Reference
 from sklearn.linear_model import Lasso
 
 import jaxerm as je
-from jaxerm import _parts
+from jaxerm._runtime.machine import CPU, assume, machine_of
 
 RANDOM = np.random.default_rng(0)
 DESIGNS = RANDOM.normal(size=(37, 30, 4))
 TARGETS = DESIGNS.sum(2) + RANDOM.normal(size=(37, 30))
+THREE_CORES = dataclasses.replace(CPU, threads=3, cache=2**15)
 
 
 def ridges(lam):
@@ -29,12 +31,10 @@ def ridges(lam):
 def threads(monkeypatch):
     """Pretend to have three cores and a small cache, and collect the threads that fetch parts."""
     seen, fetch = set(), jax.device_get
-    monkeypatch.setattr(_parts, "_cores", lambda: 3)
-    monkeypatch.setattr(_parts, "chunk_length", lambda *_: 5)
     monkeypatch.setattr(jax, "device_get", lambda a: seen.add(threading.get_ident()) or fetch(a))
-    yield
-    if jax.default_backend() == "cpu" and jax.device_count() == 1:
-        assert seen - {threading.get_ident()}
+    with assume(THREE_CORES):
+        yield
+    assert seen - {threading.get_ident()}
 
 
 @pytest.mark.usefixtures("threads")
@@ -60,10 +60,8 @@ def test_threads_draw_the_samples_that_jit_does():
     assert_allclose(study(jax.random.key(0)), jax.jit(study)(jax.random.key(0)), rtol=1e-9)
 
 
-def test_an_optimiser_may_close_over_a_mapped_rate(monkeypatch):
-    monkeypatch.setattr(_parts, "_cores", lambda: 3)
-    monkeypatch.setattr(_parts, "chunk_length", lambda *_: 5)
-
+@assume(THREE_CORES)
+def test_an_optimiser_may_close_over_a_mapped_rate():
     def first_steps(rate):
         options = {"solver": je.solvers.Optax(optax.sgd(rate)), "max_steps": 1}
         path = je.sweep(DESIGNS[0], TARGETS[0], "square", je.L2Penalty(np.full(12, 0.1)), **options)
@@ -77,7 +75,7 @@ def test_an_optimiser_may_close_over_a_mapped_rate(monkeypatch):
     assert_allclose(path[:, -1], rates[:, None] * downhill[0])
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="Only a CPU calls LAPACK.")
+@pytest.mark.skipif(not machine_of().lapack_deadlock, reason="This jaxlib cannot hang so.")
 @pytest.mark.parametrize("shape", [(500, 200, 20), (500, 200, 80), (500, 30, 90)])
 def test_no_batch_of_matrices_is_large_enough_for_the_thread_pool(shape):
     fits = jax.jit(lambda X, y: je.fit_batch(X, y, "logistic", je.L2Penalty(0.1)))

@@ -132,8 +132,10 @@ def test_minibatches_get_near_and_say_how_near():
 )
 def test_tall_data_with_kinks(name, dtype, cheap_steps, monkeypatch):
     """By multipliers alone, and with an interior-point finish."""
-    monkeypatch.setattr("jaxerm.solvers._multipliers._LEAST_WORK", 0)
-    monkeypatch.setattr("jaxerm.solvers._multipliers._MOST_STEPS", cheap_steps)
+    monkeypatch.setattr("jaxerm._fitting.plan.COSTLY_HESSIAN", 0)
+    monkeypatch.setattr(
+        "jaxerm.solvers._augmented_lagrangian.AugmentedLagrangian.default_steps", cheap_steps
+    )
     for fit, _ in certified(name, "l2", dtype, (0.1, 1e-4), shape=(600, 5)):
         assert 4 < fit.steps < 32
 

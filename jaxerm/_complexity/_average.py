@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxerm._batching import map_members
-from jaxerm._checks import require
 from jaxerm._complexity._plan import SIGNS, Plan, make_plan
 from jaxerm._complexity._results import Complexity, LowerEstimate
-from jaxerm._numerics import norm, times
-from jaxerm._parts import in_parts
+from jaxerm._core.arithmetic import norm, times
+from jaxerm._core.checks import require
+from jaxerm._runtime.chunks import map_chunks
+from jaxerm._runtime.progress import in_parts
 from jaxerm.classes import FunctionClass, SupportClass
 
 
@@ -79,14 +79,7 @@ def _moments(
         return Moments(count, mean, norm(_deviations(suprema[:, -1], mean[-1], wanted)))
 
     # A block is a batch already, and a batched scatter would copy X.
-    return map_members(
-        summarize_block,
-        blocks,
-        member_bytes=plan.block_bytes,
-        memory=plan.memory,
-        spread=plan.spread,
-        one_at_a_time=True,
-    )
+    return map_chunks(summarize_block, blocks, 1, plan.spread)
 
 
 def _deviations(values: Array, mean: Array, wanted: Any = True) -> Array:
@@ -129,7 +122,7 @@ def _contraction(key: Array, function_class: FunctionClass, X: Array, y: Any, pl
     signs = "gaussian" if plan.signs == "gaussian" else "auto"
     draws = max(plan.draws, predictors.default_draws if signs == "auto" else 256)
     plan = make_plan(
-        predictors, X, signs=signs, draws=draws, memory=plan.memory, spread=plan.spread
+        predictors, X, signs=signs, draws=draws, memory=plan.memory, spread=plan.spread is not None
     )
 
     def scaled(leaf: Array) -> Array:

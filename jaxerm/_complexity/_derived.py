@@ -9,23 +9,17 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxerm import bounds
-from jaxerm._batching import budget, map_members
-from jaxerm._checks import (
-    as_design,
-    as_key,
-    as_shaped,
-    finite,
-    is_traced,
-    require,
-    within,
-)
 from jaxerm._complexity._average import estimate
 from jaxerm._complexity._empirical import as_class, check_signs, refuse_nan
 from jaxerm._complexity._plan import Plan, as_size, make_plan
 from jaxerm._complexity._results import ExpectedComplexity, FixedPoint
-from jaxerm._module import Module, static
-from jaxerm._numerics import mean_and_stderr, vary_together
-from jaxerm._parts import in_parts
+from jaxerm._core.arithmetic import mean_and_stderr
+from jaxerm._core.checks import as_design, as_key, as_shaped, finite, is_traced, require, within
+from jaxerm._core.control import vary_together
+from jaxerm._core.module import Module, static
+from jaxerm._runtime.chunks import map_members
+from jaxerm._runtime.machine import machine_of
+from jaxerm._runtime.progress import in_parts
 from jaxerm.classes import FunctionClass, Local
 from jaxerm.classes._local import second_moments
 
@@ -86,7 +80,7 @@ def expected_rademacher(
     if draws is None and signs != "all":
         draws = min(function_class.default_draws, _DRAWS_PER_SAMPLE)
     sample_bytes = 3 * X.size * X.dtype.itemsize
-    memory = budget(memory, 2 * sample_bytes)
+    memory = machine_of().budget(memory, 2 * sample_bytes)
     plan = make_plan(
         function_class, X, signs=check_signs(signs), draws=draws, memory=memory // 2, spread=False
     )

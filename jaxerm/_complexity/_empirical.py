@@ -7,9 +7,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxerm._checks import as_design, as_key, as_shaped, finite, is_traced, require, with_dtype
 from jaxerm._complexity._average import estimate
 from jaxerm._complexity._plan import make_plan
+from jaxerm._core.checks import as_design, as_key, as_shaped, finite, is_traced, require, with_dtype
 from jaxerm.classes import FunctionClass
 
 _estimate_at_once = jax.jit(estimate, static_argnames="plan")
@@ -118,8 +118,6 @@ def _measure(
     plan = make_plan(function_class, X, signs=signs, draws=draws, memory=memory, progress=progress)
     if not progress:
         result = _estimate_at_once(key, function_class, X, y, plan)
-    elif is_traced(key, function_class, X, y):
-        raise ValueError("progress=True needs a call made outside jit, vmap and grad.")
     else:
         result = estimate(key, function_class, X, y, plan, progress)
 

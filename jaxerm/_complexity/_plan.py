@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import jax
 
-from jaxerm._batching import budget
-from jaxerm._checks import as_count
+from jaxerm._core.checks import as_count
+from jaxerm._runtime.machine import Machine, machine_of
+from jaxerm._runtime.progress import PARTS
 from jaxerm.classes import FunctionClass
 from jaxerm.classes._signs import Every, Gaussian, Hadamard, Independent, Signs
 
@@ -16,10 +17,8 @@ SIGNS: dict[str, type[Signs]] = {
     "gaussian": Gaussian,
 }
 _MOST_BITS = 31
-_BLOCK_BYTES = 2**23
 _LEAST_BLOCK = 64
 """Below this many draws, a product with the sign matrix is bound by reading X."""
-_PROGRESS_BLOCKS = 16
 
 
 class Plan(NamedTuple):
@@ -30,7 +29,7 @@ class Plan(NamedTuple):
     block: int
     block_bytes: int
     memory: int
-    spread: bool
+    spread: Machine | None
 
 
 def as_size(name: str, value: object) -> int:
@@ -64,13 +63,14 @@ def make_plan(
     fast = issubclass(SIGNS[signs], Hadamard)
     floats = function_class._floats_per_draw(n, d, fast) * (1 if function_class.exact else 2)
     draw_bytes = floats * X.dtype.itemsize
-    memory = budget(memory, draw_bytes)
+    machine = machine_of(X)
+    memory = machine.budget(memory, draw_bytes)
     most = memory // draw_bytes
-    if jax.default_backend() == "cpu":
+    if machine.cache is not None:
         # Each block reads all of X, so it may grow as large as X before the cache matters.
-        roomy = max(_BLOCK_BYTES, X.size * X.dtype.itemsize) // draw_bytes
+        roomy = max(2 * machine.cache, X.size * X.dtype.itemsize) // draw_bytes
         most = min(most, max(roomy, _LEAST_BLOCK))
-    parts = (jax.device_count() if spread else 1) * (_PROGRESS_BLOCKS if progress else 1)
+    parts = (machine.devices if spread else 1) * (PARTS if progress else 1)
     share = -(-draws // parts)
     block = 2 ** min(most.bit_length() - 1, (share - 1).bit_length(), _MOST_BITS - 2)
-    return Plan(signs, draws, block, block * draw_bytes, memory, spread)
+    return Plan(signs, draws, block, block * draw_bytes, memory, machine if spread else None)

@@ -7,10 +7,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxerm import bounds
-from jaxerm._arrays import to_array
-from jaxerm._checks import cast
-from jaxerm._module import static
-from jaxerm._result import Result
+from jaxerm._core.arrays import to_array
+from jaxerm._core.checks import cast
+from jaxerm._core.module import static
+from jaxerm._core.result import Result
 
 
 class Estimate(Result):

@@ -1,21 +1,49 @@
-"""`fit`, its batched forms and its derivative rule."""
+"""From arguments to a plan, through its stages, to a result with a derivative.
 
-from jaxerm._fitting.api import fit, fit_batch, sweep
+Besides the public calls, this exports what the layers above need to fit batches of their own.
+"""
+
+from jaxerm._fitting.api import explain, fit, fit_batch, read_call, report, sweep
+from jaxerm._fitting.derivative import Solution
 from jaxerm._fitting.diagnosis import Diagnosis, diagnose
-from jaxerm._fitting.evaluation import risk
+from jaxerm._fitting.driver import solve
+from jaxerm._fitting.evaluation import mean_loss, risk
 from jaxerm._fitting.largest_penalty import largest_l1_penalty
-from jaxerm._fitting.result import ConvergenceError, ConvergenceWarning, Fit, Status
+from jaxerm._fitting.plan import DerivativePlan, derivative_plan, sweeps_at_once
+from jaxerm._fitting.result import (
+    ConvergenceError,
+    ConvergenceWarning,
+    Fit,
+    Status,
+    warn_of_failures,
+)
+from jaxerm._fitting.task import Batch, Data, Task
+from jaxerm._fitting.traits import Traits
 
 __all__ = [
+    "Batch",
     "ConvergenceError",
     "ConvergenceWarning",
+    "Data",
+    "DerivativePlan",
     "Diagnosis",
     "Fit",
+    "Solution",
     "Status",
+    "Task",
+    "Traits",
+    "derivative_plan",
     "diagnose",
+    "explain",
     "fit",
     "fit_batch",
     "largest_l1_penalty",
+    "mean_loss",
+    "read_call",
+    "report",
     "risk",
+    "solve",
     "sweep",
+    "sweeps_at_once",
+    "warn_of_failures",
 ]

@@ -1,25 +1,22 @@
 """The calls that fit: one problem, one design under many regularizers, or many designs."""
 
-import functools
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from jaxerm._batching import chunked, on_all_devices, partitioned, split_marked
-from jaxerm._checks import finite, is_staged, is_traced, require
-from jaxerm._fitting.arguments import mark_batched, read_task
-from jaxerm._fitting.batch import shares_metric, solve, solve_batch
-from jaxerm._fitting.derivative import differentiable, differentiable_batch
+from jaxerm._core.arrays import to_array
+from jaxerm._core.checks import finite, is_staged, is_traced, require
+from jaxerm._fitting.arguments import Call, call_for, read_batch, read_task
+from jaxerm._fitting.driver import solve
+from jaxerm._fitting.explanation import describe
+from jaxerm._fitting.plan import plan
 from jaxerm._fitting.result import Fit, Status, warn_of_failures
-from jaxerm._fitting.task import UNFINISHED, Task
-from jaxerm._numerics import vary_together
-from jaxerm._parts import in_parts, on_all_cores
+from jaxerm._fitting.task import Task
+from jaxerm._fitting.traits import Traits
+from jaxerm._runtime.progress import parts_of
 from jaxerm.losses import Loss
 from jaxerm.regularizers import Regularizer
-from jaxerm.solvers import Optax, Solver
+from jaxerm.solvers import Solver
 
 
 def fit(
@@ -62,22 +59,8 @@ def fit(
     >>> round(float(fit.theta[0]), 6), round(float(fit.intercept), 6), bool(fit.converged)
     (1.0, -100.0, True)
     """
-    task = read_task(
-        X,
-        y,
-        loss,
-        regularizer,
-        weights=weights,
-        intercept=intercept,
-        solver=solver,
-        tol=tol,
-        max_steps=max_steps,
-        init=init,
-        history=history,
-        memory=memory,
-    )
-    mark_batched(task, "fit")
-    return reported(task, fit_one(task))
+    task, _ = read_call("fit", **locals())
+    return report(task, solve(task))
 
 
 def sweep(
@@ -100,15 +83,8 @@ def sweep(
     >>> path.theta.round(6).tolist()
     [[1.5, 2.0], [0.75, 1.0]]
     """
-    task = read_task(X, y, loss, regularizer, **options)
-    layout = mark_batched(task, "sweep")
-    # Newton's finish is most of the compilation and seldom runs, so a call that can look at its
-    # results leaves it out until some member needs it.
-    hasty = not progress and not is_staged(task)
-    result = fit_marked(task.replace(thorough=not hasty), *layout, progress)
-    if hasty and (is_traced(result.status) or np.any(np.asarray(result.status) == UNFINISHED)):
-        result = fit_marked(task, *layout)
-    return reported(task, result)
+    task, batch = read_call("sweep", X, y, loss, regularizer, **options)
+    return report(task, solve(task, batch, progress))
 
 
 def fit_batch(
@@ -129,65 +105,52 @@ def fit_batch(
     >>> je.fit_batch(X, jnp.ones((2, 2)), "square").theta.round(6).tolist()
     [[1.0], [0.5]]
     """
-    task = read_task(X, y, loss, regularizer, ndim=3, **options)
-    return reported(task, fit_marked(task, *mark_batched(task, "fit_batch"), progress))
+    task, batch = read_call("fit_batch", X, y, loss, regularizer, **options)
+    return report(task, solve(task, batch, progress))
 
 
-def broadcast_members(task: Task, marks: Task, size: Any) -> Task:
-    """Repeat the batch axes of length 1, and let every device read the arrays."""
-    members, merge = split_marked(on_all_devices(task), marks)
-    return merge([a if len(a) == size else jnp.repeat(a, size, axis=0) for a in members])
+def explain(
+    X: Any,
+    y: Any,
+    loss: str | Loss,
+    regularizer: Regularizer | None = None,
+    *,
+    progress: bool = False,
+    **options: Any,
+) -> str:
+    """Print how a call would be solved, and return that text. Nothing is compiled.
+
+    The arguments are those of `fit_batch` if X has three axes, of `sweep` if the regularizer has a
+    batch axis, and otherwise of `fit`. A vector of d strengths counts as one for each feature.
+    With `progress`, the plan is that of one part of the batch.
+
+    >>> _ = je.explain(np.ones((512, 30)), np.ones(512), "logistic", je.L2Penalty(0.1))
+    problem        512 × 30 in float64, Logistic, L2Penalty
+    ...
+    stage 1        DampedNewton: Newton's method with a line search.
+    ...
+    """
+    X = to_array(X, "X")
+    task, batch = read_call(call_for(X, regularizer), X, y, loss, regularizer, **options)
+    if batch is not None and progress:
+        batch = batch._replace(size=parts_of(batch.size)[1])
+    traits = Traits.of(task, batch)._replace(eager=not is_staged(task))
+    print(text := describe(task, batch, traits, plan(traits, batch, task.machine)))
+    return text
 
 
-def fit_marked(task: Task, marks: Task, size: Any, progress: bool = False) -> Fit:
-    """Fit the `size` members that the marked leaves hold."""
-    members, merge = split_marked(broadcast_members(task, marks, size), marks)
-    flags = tuple(jax.tree.leaves(marks))
-    if progress and is_traced(task):
-        raise ValueError("progress=True needs a call made outside jit, vmap and grad.")
-    data, own = task.data, marks.data.X
-
-    def fit_part(part: list[Any]) -> Fit:
-        if not own and shares_metric(task, len(part[0])):
-            return fit_many(merge(part), flags)
-        return on_all_cores(
-            fit_many,
-            merge(part),
-            flags,
-            static=(flags,),
-            member_bytes=min(data.lone_bytes() if own else data.newton_bytes(), data.memory),
-            memory=data.memory,
-            shared_bytes=0 if own else data.design_bytes(),
-        )
-
-    return in_parts(fit_part, members, progress=progress, label="fits")
+def read_call(
+    call: Call, /, X: Any, y: Any, loss: Any, regularizer: Any, **options: Any
+) -> tuple[Task, Any]:
+    """Read arguments as this call does; also return their `Batch`, which is None for "fit"."""
+    defaults = fit.__kwdefaults__ or {}
+    if unknown := options.keys() - defaults.keys():
+        raise TypeError(f"{min(unknown)!r} is not an option. They are: {', '.join(defaults)}.")
+    return read_batch(read_task(call, X, y, loss, regularizer, **defaults | options), call)
 
 
-@jax.jit
-def fit_one(task: Task) -> Fit:
-    """Solve a checked task, differentiably."""
-    return partitioned(
-        lambda task: differentiable(task.data, solve(lax.stop_gradient(task))), vary_together(task)
-    )
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def fit_many(task: Task, flags: tuple[bool, ...]) -> Fit:
-    """Solve a checked batch, whose leaves have a batch axis where `flags` says so."""
-    return partitioned(functools.partial(_fit_many, flags=flags), vary_together(task))
-
-
-def _fit_many(task: Task, flags: tuple[bool, ...]) -> Fit:
-    marks = jax.tree.unflatten(jax.tree.structure(task), flags)
-    memory = task.data.memory
-    solver: Any = functools.partial(solve_batch, marks=marks, spread=True)
-    if not isinstance(task.solver, Optax):
-        solver = chunked(solver, memory, memory)
-    return differentiable_batch(task.data, marks.data, solver(lax.stop_gradient(task)))
-
-
-def reported(task: Task, result: Fit) -> Fit:
-    """Raise for a concrete bad X, and warn of failures, when called on concrete values."""
+def report(task: Task, result: Fit) -> Fit:
+    """Raise for a concrete bad X, and warn the caller's caller of concrete failures."""
     # The solver has read X already, so the host searches it only when there may be a fault.
     if is_traced(result.status) or np.any(np.asarray(result.status) == Status.INVALID_INPUT):
         require([] if is_traced(task.data.X) else [finite("X", task.data.X)])

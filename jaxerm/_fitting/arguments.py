@@ -2,42 +2,37 @@
 
 import dataclasses
 import numbers
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxerm import losses
-from jaxerm._arrays import to_array
-from jaxerm._batching import budget
-from jaxerm._checks import (
+from jaxerm._core.arrays import to_array
+from jaxerm._core.checks import (
     as_design,
     as_shaped,
     cast,
-    finite,
     is_traced,
     require,
     with_dtype,
     within,
 )
+from jaxerm._core.tolerances import default_tol
 from jaxerm._fitting.result import Fit
-from jaxerm._fitting.task import Data, Task
-from jaxerm._problem.systems import method
+from jaxerm._fitting.task import Batch, Data, Task
+from jaxerm._runtime.machine import machine_of
 from jaxerm.regularizers import Regularizer
+from jaxerm.regularizers._base import terms_of
 from jaxerm.regularizers._penalties import NoPenalty
-from jaxerm.solvers import Solver, Spectral
+from jaxerm.solvers import ProjectedGradient, Solver, Spectral
 from jaxerm.solvers._base import Stop
 
-
-def default_tol(loss: losses.Loss, dtype: Any) -> float:
-    """Return the relative gap that counts as converged."""
-    return (1e-10 if dtype == jnp.float64 else 1e-6) * (1 if loss.smooth else 100)
+Call = Literal["fit", "sweep", "fit_batch"]
 
 
-def read_data(
-    X: Any, y: Any, loss: Any, regularizer: Any, weights: Any, intercept: Any, memory: Any
-) -> Data:
+def _read_data(X: Any, y: Any, loss: Any, regularizer: Any, weights: Any, intercept: Any) -> Data:
     """Convert the data, checking all shapes but those of the loss's and regularizer's numbers."""
     loss = losses.get(loss)
     if not (loss.convex and loss.trainable):
@@ -58,27 +53,28 @@ def read_data(
         shape = X.shape[-2:-1] if weights.ndim == 1 else X.shape[:-1]
         weights = as_shaped(weights, "weights", shape, X.dtype)
     parts = with_dtype(loss, X.dtype), with_dtype(regularizer, X.dtype)
-    return Data(X, y, weights, *parts, bool(intercept), budget(memory))
+    return Data(X, y, weights, *parts, bool(intercept))
 
 
 def read_task(
+    call: Call,
     X: Any,
     y: Any,
     loss: Any,
     regularizer: Any,
     *,
-    ndim: int = 2,
-    weights: Any = None,
-    intercept: bool = False,
-    solver: Solver | None = None,
-    tol: Any = None,
-    max_steps: Any = None,
-    init: Any = None,
-    history: bool = False,
-    memory: float | None = None,
+    weights: Any,
+    intercept: Any,
+    solver: Any,
+    tol: Any,
+    max_steps: Any,
+    init: Any,
+    history: Any,
+    memory: Any,
 ) -> Task:
-    """Convert the arguments of `fit`, `sweep` or `fit_batch`, and check their concrete values."""
-    data = read_data(as_design(X, ndim=ndim), y, loss, regularizer, weights, intercept, memory)
+    """Convert a call's arguments, and check their concrete values."""
+    X = as_design(X, ndim=3 if call == "fit_batch" else 2)
+    data = _read_data(X, y, loss, regularizer, weights, intercept)
     dtype = data.X.dtype
     if solver is not None:
         if not isinstance(solver, Solver):
@@ -88,15 +84,12 @@ def read_task(
             )
         require(solver.requirements())
         solver.check(data.loss, data.regularizer)
-    if isinstance(solver, Spectral) and method(data.X.shape[-2], data.columns) != "columns":
-        raise ValueError(
-            f"Spectral diagonalises a matrix of side {data.columns}, which is too large for an X "
-            f"of shape {data.X.shape}. Leave solver=None."
-        )
-    max_steps = (solver or Spectral).default_steps if max_steps is None else max_steps
+    if max_steps is None:
+        usual = ProjectedGradient if terms_of(data.regularizer) is None else Spectral
+        max_steps = (solver or usual).default_steps
     if history and not isinstance(max_steps, numbers.Integral):
         raise ValueError("history=True needs max_steps to be a plain integer.")
-    tol = default_tol(data.loss, dtype) if tol is None else tol
+    tol = default_tol(data.loss.smooth, dtype == np.float64) if tol is None else tol
     require([within("max_steps", max_steps, 0)])
     if not is_traced(max_steps):
         if np.any(np.asarray(max_steps) % 1):
@@ -105,12 +98,13 @@ def read_task(
     stop = Stop(cast(to_array(tol, "tol"), dtype), cast(max_steps, jnp.int32))
     if stop.tol.ndim or stop.max_steps.ndim:
         raise ValueError("tol and max_steps must be scalars.")
-    task = Task(data, solver, stop, _read_init(init, data), int(max_steps) + 1 if history else None)
-    require(task_requirements(task))
+    machine, length = machine_of(data), int(max_steps) + 1 if history else None
+    task = Task(data, solver, stop, _read_init(init, data), length, machine.budget(memory), machine)
+    require(task.requirements())
     return task
 
 
-def _read_init(init: Any, data: Data) -> tuple[Any, Any] | None:
+def _read_init(init: Any, data: Data) -> Any:
     if init is None:
         return None
     theta = to_array(init.theta if isinstance(init, Fit) else init, "init")
@@ -118,17 +112,19 @@ def _read_init(init: Any, data: Data) -> tuple[Any, Any] | None:
     return theta, cast(init.intercept, data.X.dtype) if isinstance(init, Fit) else None
 
 
-def task_requirements(task: Task) -> list[Any]:
-    """List the conditions on everything but X."""
-    starts = [finite("init", part) for part in jax.tree.leaves(task.init)]
-    return [*task.data.requirements(), within("tol", task.stop.tol, 0), *starts]
+def call_for(X: Any, regularizer: Any) -> Call:
+    """Tell from the shapes which call these arguments are meant for."""
+    if X.ndim == 3:
+        return "fit_batch"
+    if not isinstance(regularizer, Regularizer):
+        return "fit"
+    own = [(), X.shape[-1:]] if regularizer.separable else [()]
+    numbers = jax.tree.leaves(with_dtype(regularizer, np.float32))
+    return "fit" if all(number.shape in own for number in numbers) else "sweep"
 
 
-def mark_batched(task: Task, call: str) -> tuple[Task, int | None]:
-    """Check the remaining shapes, and mark the arrays that have a batch axis. Also give its size.
-
-    `call` is "fit", "sweep" or "fit_batch".
-    """
+def read_batch(task: Task, call: Call) -> tuple[Task, Batch | None]:
+    """Check the remaining shapes, and find the batch. Its axes of length 1 are repeated."""
     data = task.data
     d, designs = data.X.shape[-1], data.X.shape[:-2]
     sizes = {"X": designs[0]} if designs else {}
@@ -150,29 +146,29 @@ def mark_batched(task: Task, call: str) -> tuple[Task, int | None]:
         sizes[name] = shape[0]
         return True
 
-    def mark_fields(module: Any, per_feature: bool) -> Any:
+    def marked(part: str, per_feature: bool) -> set[str]:
+        module = getattr(data, part)
         names = [field.name for field in dataclasses.fields(module) if not field.metadata]
-        return module.replace(
-            **{name: mark(name, getattr(module, name).shape, per_feature) for name in names}
-        )
+        shapes = {name: getattr(module, name).shape for name in names}
+        return {f"data.{part}.{name}" for name in names if mark(name, shapes[name], per_feature)}
 
-    marks = jax.tree.map(lambda _: False, task)
-    regularizer = mark_fields(data.regularizer, data.regularizer.separable)
+    varying = marked("regularizer", data.regularizer.separable)
     if call == "sweep" and not sizes:
         raise ValueError(
             "sweep needs a regularizer whose numbers have a leading batch axis, such as "
             "L2Penalty(jnp.logspace(0, -4, 32)). For one problem use fit."
         )
-    weights = None if data.weights is None else data.weights.ndim > 1
-    own = bool(designs)
-    data_marks = marks.data.replace(
-        X=own, y=own, weights=weights, loss=mark_fields(data.loss, False), regularizer=regularizer
-    )
-    if task.init is not None:
-        batched = mark("init's batch", task.init[0].shape[:-1], False)
-        marks = marks.replace(init=jax.tree.map(lambda _: batched, task.init))
+    varying |= marked("loss", False) | ({"data.X", "data.y"} if designs else set())
+    if data.weights is not None and data.weights.ndim > 1:
+        varying.add("data.weights")
+    if task.init is not None and mark("init's batch", task.init[0].shape[:-1], False):
+        varying |= {"init.0", "init.1"}
+    if not sizes:
+        return task, None
     lengths = set(sizes.values()) - {1} or {1}
     if len(lengths) > 1 or 0 in lengths or (designs and lengths != set(designs)):
         found = ", ".join(f"{name} has {size}" for name, size in sizes.items())
         raise ValueError(f"Batch axes must have one length, not zero, but {found}.")
-    return marks.replace(data=data_marks), lengths.pop() if sizes else None
+    batch = Batch(size := lengths.pop(), frozenset(varying))
+    members, merge = batch.split(task)
+    return merge([a if len(a) == size else a.repeat(size, axis=0) for a in members]), batch

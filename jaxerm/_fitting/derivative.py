@@ -1,7 +1,8 @@
 """Implicit differentiation of the solution, through the KKT system on its active set."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,58 +10,45 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 from jax.flatten_util import ravel_pytree
 
-from jaxerm._batching import chunked, map_marked, split_marked
+from jaxerm._core.control import select, vary_together
+from jaxerm._designs import prepare
+from jaxerm._fitting.plan import DerivativePlan
 from jaxerm._fitting.result import Fit, Status
-from jaxerm._fitting.task import Data, typical_shares
-from jaxerm._numerics import norm, select, vary_together
-from jaxerm._problem.design import LONG_SUM
-from jaxerm._problem.face import Face, Point, lagrangian, residual, solve_kkt
+from jaxerm._fitting.task import Batch, Data
+from jaxerm._problem.active_set import ActiveSet, Point
+from jaxerm._problem.kkt import lagrangian, residual, solve_kkt
 from jaxerm._problem.problem import Problem
-from jaxerm.solvers._barrier import has_kinks
-from jaxerm.solvers._base import Progress, Stop
-from jaxerm.solvers._newton import Newton, descend
-from jaxerm.solvers._polish import Polished, polish
+from jaxerm._runtime.chunks import map_marked, split_marked, with_chunked_vmap
+from jaxerm._runtime.compilation import program
+from jaxerm._runtime.devices import partitioned
+from jaxerm.regularizers._base import terms_of
+from jaxerm.solvers import Newton
+from jaxerm.solvers._base import Incumbent, Stop
+from jaxerm.solvers._crossover import Refined, refine
 
 Outputs = tuple[Array, Array, Array]
+"""θ, the intercept and the objective."""
 
 _MOST_CHANGES = 200
+_SMOOTH_POWER, _KINKED_POWER = 0.7, 0.85
+"""Descent goes on to a relative gap of ε to this power, which an active set needs to be smaller."""
+_NEAR = 0.05
+"""A refinement that moves a converged solution by more than this share is not put in its place."""
 
 
-def differentiable(data: Data, fit: Fit) -> Fit:
-    """Make a solver's answer depend on the data, and blank the members that were invalid."""
-    found = _solution(data, (fit.theta, fit.intercept, fit.objective), fit.status)
-    return _blanked(fit, found)
+@functools.partial(program, static=2)
+def differentiable(plan: DerivativePlan, batch: Batch | None, data: Data, fit: Fit) -> Fit:
+    """Make a solver's answer depend on the data. Nothing runs unless a derivative is taken."""
 
+    def attach(arguments: tuple[Data, Fit]) -> Outputs:
+        data, fit = arguments
+        found = fit.theta, fit.intercept, fit.objective
+        if batch is None:
+            return _solution(plan, data, found, fit.status)
+        return _solutions(plan, batch, data, found, fit.status)
 
-def differentiable_batch(data: Data, marks: Data, fits: Fit) -> Fit:
-    """Apply `differentiable` to the members that the marked leaves hold, within the budget."""
-    options: dict[str, Any] = {"memory": data.memory, "spread": True, "least": 64}
-    options["member_bytes"] = min(8 * data.product_bytes(), data.memory)
-
-    # The chunks are traced and compiled only if a derivative is taken.
-    @jax.custom_jvp
-    def solutions(data: Data, found: Outputs, status: Array) -> Outputs:
-        return found
-
-    def solutions_jvp(primals: tuple[Data, Outputs, Array], tangents: Any) -> tuple[Any, Any]:
-        def mapped(data: Data) -> Outputs:
-            members = data, lax.stop_gradient(primals[1]), primals[2]
-            flags = marks, (True,) * 3, True
-            return map_marked(lambda member: _solution(*member), members, flags, **options)
-
-        return _jvp(mapped, primals[0], tangents[0])
-
-    solutions.defjvp(solutions_jvp, symbolic_zeros=True)
-    found = solutions(data, (fits.theta, fits.intercept, fits.objective), fits.status)
-    return jax.vmap(_blanked)(fits, found)
-
-
-def _blanked(fit: Fit, found: Outputs) -> Fit:
-    valid = fit.status != Status.INVALID_INPUT.value
-    numbers = zip(("theta", "intercept", "objective", "gap"), (*found, fit.gap), strict=True)
-    return fit.replace(
-        **{name: jnp.where(valid, a, jnp.full_like(a, jnp.nan)) for name, a in numbers}
-    )
+    theta, intercept, objective = partitioned(attach, vary_together((data, fit)))
+    return fit.replace(theta=theta, intercept=intercept, objective=objective)
 
 
 def _jvp(function: Callable[[Any], Any], primal: Any, tangent: Any) -> tuple[Any, Any]:
@@ -72,21 +60,46 @@ def _jvp(function: Callable[[Any], Any], primal: Any, tangent: Any) -> tuple[Any
     )
 
 
-@jax.custom_jvp
-def _solution(data: Data, found: Outputs, status: Array) -> Outputs:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _solutions(
+    plan: DerivativePlan, batch: Batch, data: Data, found: Outputs, status: Array
+) -> Outputs:
     return found
 
 
-def _solution_jvp(primals: tuple[Data, Outputs, Array], tangents: Any) -> tuple[Outputs, Outputs]:
+def _solutions_jvp(plan: DerivativePlan, batch: Batch, primals: Any, tangents: Any) -> Any:
+    data, found, status = primals
+
+    def mapped(data: Data) -> Outputs:
+        return map_marked(
+            lambda member: _solution(plan, *member),
+            (data, lax.stop_gradient(found), status),
+            (batch.marks(data, "data"), (True,) * 3, True),
+            plan.batch_chunk,
+            plan.form.machine,
+        )
+
+    return _jvp(mapped, data, tangents[0])
+
+
+_solutions.defjvp(_solutions_jvp, symbolic_zeros=True)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _solution(plan: DerivativePlan, data: Data, found: Outputs, status: Array) -> Outputs:
+    return found
+
+
+def _solution_jvp(plan: DerivativePlan, primals: Any, tangents: Any) -> tuple[Outputs, Outputs]:
     data, found, status = primals[0], lax.stop_gradient(primals[1]), primals[2]
     exists = _exists(status)
 
     def at_exact_solution(data: Data) -> tuple[Outputs, tuple[Array, Array]]:
-        problem, _, start, exact = refine(data, *found[:2], status)
-        point = exact.point
-        outputs = (*problem.coefficients(point.x), lagrangian(problem, exact.face, point))
+        problem, _, start, exact = Solution.near(plan, data, *found[:2], status)
+        point, fixed = exact.point, lax.stop_gradient(problem)
+        outputs = (*problem.coefficients(point.x)[:2], lagrangian(problem, exact.active, point))
         moved = lax.stop_gradient(point.x) - start
-        near = norm(problem.scale * moved) <= 0.05 * norm(problem.scale * start)
+        near = fixed.squared_size(moved) <= _NEAR**2 * fixed.squared_size(start)
         trusted = exact.settled & near & (status == Status.CONVERGED.value)
         return outputs, (trusted, exact.identified)
 
@@ -106,106 +119,125 @@ def _solution_jvp(primals: tuple[Data, Outputs, Array], tangents: Any) -> tuple[
 _solution.defjvp(_solution_jvp, symbolic_zeros=True)
 
 
-def shared_problem(data: Data) -> Problem:
-    """State the problem so that a `vmap` over weights still shares one design."""
-    shares = lax.stop_gradient(data.shares())
-    if shares.ndim:
-        shares = typical_shares(lax.stop_gradient(data.X), shares)
-    # Reverse mode makes products of its own, which drift over many rows unless X is transposed.
-    return data.problem(data.design(shares, narrow=False, briefly=len(data.y) <= LONG_SUM))
-
-
 def _exists(status: Array) -> Array:
     return status < Status.NO_MINIMIZER.value
 
 
-class Refined(NamedTuple):
+class Solution(NamedTuple):
+    """A fit's problem stated again, with its exact solution if it has one."""
+
     problem: Problem
     exists: Array
     start: Array
-    exact: Polished
+    exact: Refined
+
+    @classmethod
+    def near(
+        cls, plan: DerivativePlan, data: Data, theta: Array, intercept: Array, status: Array
+    ) -> Self:
+        problem, exists = shared_problem(plan, data), _exists(status)
+        fixed = lax.stop_gradient(problem)
+        x = jnp.where(exists, fixed.point(*lax.stop_gradient((theta, intercept))), fixed.origin)
+        return cls(problem, exists, x, exact_solution(plan, problem, x, exists))
+
+    def divide(self, plan: DerivativePlan, rhs: Point) -> Point:
+        """Solve the linearised KKT system, differentiably in everything."""
+        return _divide(plan, self.problem, self.exact.active, self.exact.point, rhs)
 
 
-def refine(data: Data, theta: Array, intercept: Array, status: Array) -> Refined:
-    """State a fit's problem again, and find its exact solution if it has one."""
-    problem, exists = shared_problem(data.harmless()), _exists(status)
-    fixed = lax.stop_gradient(problem)
-    x = jnp.where(exists, fixed.point(*lax.stop_gradient((theta, intercept))), fixed.origin)
-    return Refined(problem, exists, x, exact_solution(data, problem, x, exists))
+def shared_problem(plan: DerivativePlan, data: Data) -> Problem:
+    """State the problem, on valid values, so that a `vmap` over weights still shares one design."""
+    data = data.with_invalid_replaced()
+    weights = lax.stop_gradient(data.normalized_weights())
+    if weights.ndim:
+        weights = _mean_if_shared(lax.stop_gradient(data.X), weights)
+    return data.problem(prepare(data.X, weights, data.intercept, plan.form), plan.linear_solver)
 
 
-def exact_solution(data: Data, problem: Problem, x: Array, exists: Array) -> Polished:
+@jax.custom_batching.custom_vmap
+def _mean_if_shared(X: Array, weights: Array) -> Array:
+    """Return the weights, or their mean over a `vmap` that shares X, which then stays shared."""
+    return weights
+
+
+@_mean_if_shared.def_vmap
+def _average(size: int, batched: list[bool], X: Array, weights: Array) -> tuple[Array, bool]:
+    if batched[0] or not batched[1]:
+        return weights, batched[1]
+    return _mean_if_shared(X, weights.mean(0)), False
+
+
+def exact_solution(plan: DerivativePlan, problem: Problem, x: Array, exists: Array) -> Refined:
     """Refine x, whichever solver found it, until it solves the KKT system of its active set.
 
     The resulting `point` is differentiable in the problem.
     """
-    narrows = data.narrows
 
-    def solve(arguments: tuple[Problem, Array, Array]) -> Polished:
+    def solve(arguments: tuple[Problem, Array, Array]) -> Refined:
         problem, x, exists = arguments
-        easy = problem.loss.smooth and not has_kinks(problem.regularizer)
-        tol = jnp.full_like(problem.baseline, problem.eps ** (0.7 if easy else 0.85))
-        stop = Stop(tol, jnp.where(exists, jnp.int32(Newton.default_steps), 0))
-        small = problem.on(problem.design.narrowed()) if narrows else problem
-        start = Progress.at(small.feasible(small.design.narrow(x)))
-        progress, slopes = descend(small, start, stop)
-        progress = progress._replace(x=small.design.widen(progress.x))
-        return polish(problem, progress, slopes, stop, jnp.where(exists, _MOST_CHANGES, 0))
+        terms = terms_of(problem.regularizer)
+        smooth = problem.loss.smooth and terms is not None and not terms.kinked
+        tol = problem.eps ** (_SMOOTH_POWER if smooth else _KINKED_POWER)
+        steps = jnp.where(exists, jnp.int32(Newton.default_steps), 0)
+        stop = Stop(jnp.full_like(problem.baseline, tol), steps)
+        start = _descend(plan, problem, x, stop)
+        if start.slopes is None:
+            start = start._replace(slopes=problem.loss.phi_prime(problem.loss_inputs(start.x)))
+        return refine(problem, start, stop, jnp.where(exists, _MOST_CHANGES, 0))
 
     arguments = vary_together(lax.stop_gradient((problem, x, exists)))
-    exact = chunked(solve, data.newton_bytes(), data.memory)(arguments)
-    return exact._replace(point=_root(_solver(data), problem, exact.face, exact.point))
+    exact = with_chunked_vmap(solve, plan.chunk)(arguments)
+    return exact._replace(point=_root(plan, problem, exact.active, exact.point))
 
 
-def divide_by_kkt(data: Data, problem: Problem, face: Face, point: Point, rhs: Point) -> Point:
-    """Solve the linearised KKT system, differentiably in everything."""
-    return _divide(_solver(data), problem, face, point, rhs)
+def _descend(plan: DerivativePlan, problem: Problem, x: Array, stop: Stop) -> Incumbent:
+    if plan.descent is None:
+        return Incumbent.at(x)
+    if plan.reduced_solver is None:
+        return plan.descent.solve(problem, Incumbent.at(problem.feasible(x)), stop)
+    reduced, space = problem.in_row_space(plan.reduced_solver)
+    best = plan.descent.solve(reduced, Incumbent.at(reduced.feasible(space.to_reduced(x))), stop)
+    return best._replace(x=space.from_reduced(best.x))
 
 
-def _solver(data: Data) -> Callable[[Any], Point]:
-    """Return the KKT solve, which under `vmap` factorises once for many right sides."""
-    memory, newton_bytes, product_bytes = data.memory, data.newton_bytes(), data.product_bytes()
+def _divide(
+    plan: DerivativePlan, problem: Problem, active: ActiveSet, point: Point, rhs: Point
+) -> Point:
+    # One flat vector, since JAX cannot transpose a solve whose right side has a constant leaf.
+    flat, unflatten = ravel_pytree(rhs)
+    fixed = lax.stop_gradient((problem, active, point))
+
+    def product(step: Array) -> Array:
+        _, image = jax.jvp(lambda at: residual(problem, active, at), (point,), (unflatten(step),))
+        return ravel_pytree(image)[0]
 
     def solve(arguments: Any) -> Point:
         return solve_kkt(*arguments)[0]
 
     def many(arguments: Any, marks: Any) -> Point:
-        if any(jax.tree.leaves(marks[:-1])):
-            return map_marked(solve, arguments, marks, member_bytes=newton_bytes, memory=memory)
-        return map_marked(
-            solve, arguments, marks, member_bytes=product_bytes, memory=memory, least=256
-        )
-
-    return chunked(solve, newton_bytes, memory, many)
-
-
-def _divide(solve: Any, problem: Problem, face: Face, point: Point, rhs: Point) -> Point:
-    # One flat vector, since JAX cannot transpose a solve whose right side has a constant leaf.
-    flat, unflatten = ravel_pytree(rhs)
-    fixed = lax.stop_gradient((problem, face, point))
-
-    def product(step: Array) -> Array:
-        _, image = jax.jvp(lambda at: residual(problem, face, at), (point,), (unflatten(step),))
-        return ravel_pytree(image)[0]
+        """Factorise once if only the right side varies."""
+        chunk = plan.chunk if any(jax.tree.leaves(marks[:-1])) else plan.right_sides
+        return map_marked(solve, arguments, marks, chunk)
 
     def inverse(_: Any, flat: Array) -> Array:
-        return ravel_pytree(solve((*fixed, unflatten(flat))))[0]
+        return ravel_pytree(with_chunked_vmap(solve, plan.chunk, many)((*fixed, unflatten(flat))))[
+            0
+        ]
 
     return unflatten(lax.custom_linear_solve(product, flat, inverse, symmetric=True))
 
 
-def _root(solve: Callable[[Any], Point], problem: Problem, face: Face, point: Point) -> Point:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _root(plan: DerivativePlan, problem: Problem, active: ActiveSet, point: Point) -> Point:
     """Return `point`, as the function of the problem that keeps the KKT residual at zero."""
+    return point
 
-    @jax.custom_jvp
-    def root(problem: Problem, face: Face, point: Point) -> Point:
-        return point
 
-    def root_jvp(primals: tuple[Problem, Face, Point], tangents: Any) -> tuple[Point, Point]:
-        problem, face, _ = primals
-        point = root(*primals)  # Itself differentiable, which gives the higher orders.
-        _, drift = _jvp(lambda problem: residual(problem, face, point), problem, tangents[0])
-        return point, _divide(solve, problem, face, point, jax.tree.map(jnp.negative, drift))
+def _root_jvp(plan: DerivativePlan, primals: Any, tangents: Any) -> tuple[Point, Point]:
+    problem, active, _ = primals
+    point = _root(plan, *primals)  # Itself differentiable, which gives the higher orders.
+    _, drift = _jvp(lambda problem: residual(problem, active, point), problem, tangents[0])
+    return point, _divide(plan, problem, active, point, jax.tree.map(jnp.negative, drift))
 
-    root.defjvp(root_jvp, symbolic_zeros=True)
-    return root(problem, face, point)
+
+_root.defjvp(_root_jvp, symbolic_zeros=True)

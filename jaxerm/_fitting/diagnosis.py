@@ -1,24 +1,33 @@
 """Whether the derivatives of a fit can be trusted."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxerm._fitting.api import fit_one, reported
-from jaxerm._fitting.arguments import mark_batched, read_task
-from jaxerm._fitting.derivative import refine
+from jaxerm._core.arithmetic import divide, norm
+from jaxerm._core.result import Result
+from jaxerm._fitting.api import read_call, report
+from jaxerm._fitting.derivative import Solution
+from jaxerm._fitting.driver import solve
+from jaxerm._fitting.plan import DerivativePlan, derivative_plan
 from jaxerm._fitting.result import Fit
 from jaxerm._fitting.task import Data
-from jaxerm._numerics import divide, norm
-from jaxerm._problem.face import locate, solve_kkt
-from jaxerm._problem.limits import Limits
+from jaxerm._fitting.traits import Traits
+from jaxerm._problem.active_set import identify
+from jaxerm._problem.kkt import solve_kkt
 from jaxerm._problem.problem import Problem
-from jaxerm._result import Result
+from jaxerm._runtime.compilation import program
 from jaxerm.losses import Loss
 from jaxerm.regularizers import Regularizer
-from jaxerm.solvers._polish import Polished
+from jaxerm.solvers._crossover import Refined
+
+_NEAR_KINK_POWER = 0.7
+"""A solution within ε to this power of a kink, in relative terms, counts as on it."""
+_CURVATURE_JUMP = 1 / 4
+_RELIABLE_ERROR = 1e-3
 
 
 class Diagnosis(Result):
@@ -40,7 +49,7 @@ class Diagnosis(Result):
     @property
     def reliable(self) -> Array:
         """Whether the derivatives exist, and are good to about three digits or more."""
-        return ~self.degenerate & (self.error <= 1e-3)
+        return ~self.degenerate & (self.error <= _RELIABLE_ERROR)
 
     def columns(self) -> dict[str, Any]:
         names = "reliable", "degenerate", "condition", "error"
@@ -57,46 +66,45 @@ def diagnose(
     >>> [bool(je.diagnose(X, y, "square", je.L1Penalty(lam)).degenerate) for lam in (0.5, 0.25)]
     [False, True]
     """
-    task = lax.stop_gradient(read_task(X, y, loss, regularizer, **options))
-    mark_batched(task, "fit")
-    return _diagnose(task.data, reported(task, fit_one(task)))
+    task = lax.stop_gradient(read_call("fit", X, y, loss, regularizer, **options)[0])
+    plan = derivative_plan(Traits.of(task), task.machine)
+    return _diagnose(plan, task.data, report(task, solve(task)))
 
 
-@jax.jit
-def _diagnose(data: Data, fit: Fit) -> Diagnosis:
-    problem, exists, _, exact = refine(data, fit.theta, fit.intercept, fit.status)
+@functools.partial(program, static=1)
+def _diagnose(plan: DerivativePlan, data: Data, fit: Fit) -> Diagnosis:
+    problem, exists, _, exact = Solution.near(plan, data, fit.theta, fit.intercept, fit.status)
     condition, change = _condition(problem, exact)
     error = jnp.maximum(change, problem.eps * condition)
     error = jnp.where(exact.settled & exists, error, jnp.inf)
     return Diagnosis(_is_degenerate(problem, exact), condition, error)
 
 
-def _is_degenerate(problem: Problem, exact: Polished) -> Array:
-    lean, x = problem.eps**0.7, exact.point.x
+def _is_degenerate(problem: Problem, exact: Refined) -> Array:
+    near, (x, _, multipliers) = problem.eps**_NEAR_KINK_POWER, exact.point
     more, fewer = (
-        locate(problem, x, exact.slopes, exact.point.prices, t)[0] for t in (lean, -lean)
+        identify(problem, x, exact.best.slopes, multipliers, t)[0] for t in (near, -near)
     )
-    u = problem.arguments(x)
-    reach = lean * (jnp.abs(u) + jnp.abs(problem.shift))
+    u = problem.loss_inputs(x)
+    reach = near * (jnp.abs(u) + jnp.abs(problem.shift))
     left, right = problem.loss.phi_second(u - reach), problem.loss.phi_second(u + reach)
-    jumps = (jnp.abs(left - right) > (left + right) / 4) & (problem.weights > 0)
+    jumps = (jnp.abs(left - right) > _CURVATURE_JUMP * (left + right)) & (problem.weights > 0)
     return ~more.same_as(fewer) | jumps.any()
 
 
-def _condition(problem: Problem, exact: Polished) -> tuple[Array, Array]:
+def _condition(problem: Problem, exact: Refined) -> tuple[Array, Array]:
     """Estimate the inverse's norm by two inverse iterations; also give the last solve's error."""
-    face, point = exact.face, exact.point
-    theta, u = problem.theta(point.x), problem.arguments(point.x)
-    limits = Limits.of(problem.regularizer, theta)
-    ridge = problem.pad(limits.l2 + limits.curvature(theta, point.prices))
-    curvature = problem.loss.phi_second(u)
-    sizes = jnp.hypot(problem.design.column_norms(problem.weights * curvature), jnp.sqrt(ridge))
-    sizes = jnp.where(sizes > 0, sizes, problem.scale) * problem.pad(~face.fixed, True)
+    active, point = exact.active, exact.point
+    theta, u = problem.theta(point.x), problem.loss_inputs(point.x)
+    ridge = problem.pad(problem.model.curvature(theta, point.constraint_multipliers))
+    norms = problem.design.column_norms(problem.weights * problem.curvature(u))
+    sizes = jnp.hypot(norms, jnp.sqrt(ridge))
+    sizes = jnp.where(sizes > 0, sizes, problem.scale) * problem.pad(~active.features.fixed, True)
     zero = jax.tree.map(jnp.zeros_like, point)
 
     def iterate(vector: Array, _: None) -> tuple[Array, Array]:
         rhs = zero._replace(x=sizes * divide(vector, norm(vector)))
-        solution, change = solve_kkt(problem, face, point, rhs)
+        solution, change = solve_kkt(problem, active, point, rhs)
         return sizes * solution.x, change
 
     start = jax.random.normal(jax.random.key(0), sizes.shape, sizes.dtype)

@@ -3,11 +3,12 @@
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxerm import losses
-from jaxerm._arrays import to_array
-from jaxerm._checks import (
+from jaxerm._core.arrays import to_array
+from jaxerm._core.checks import (
     as_design,
     as_shaped,
     cast,
@@ -17,8 +18,7 @@ from jaxerm._checks import (
     with_dtype,
 )
 from jaxerm._fitting.result import Fit, linear_scores
-from jaxerm._fitting.task import target_requirement
-from jaxerm._numerics import as_float
+from jaxerm._runtime.compilation import program
 
 
 def risk(fit: Any, X: Any, y: Any, loss: str | losses.Loss, *, weights: Any = None) -> Array:
@@ -34,24 +34,37 @@ def risk(fit: Any, X: Any, y: Any, loss: str | losses.Loss, *, weights: Any = No
     if isinstance(fit, Fit):
         theta, intercept = fit.theta, fit.intercept
     else:
-        theta = as_float(cast(to_array(fit, "theta"), X.dtype))
-        intercept = jnp.zeros((), theta.dtype)
+        theta, intercept = cast(to_array(fit, "theta"), X.dtype), np.zeros((), X.dtype)
     if theta.ndim == 0:
         raise ValueError(f"theta must have shape ({X.shape[-1]},), but it is a scalar.")
     loss = with_dtype(losses.get(loss), X.dtype)
     y = as_shaped(y, "y", X.shape[:-1], X.dtype)
     if weights is None:
-        weights = jnp.ones(X.shape[-2], X.dtype)
+        weights = np.ones(X.shape[-2], X.dtype)
     weights = to_array(weights, "weights")
     weights = as_shaped(weights, "weights", X.shape[-1 - max(weights.ndim, 1) : -1], X.dtype)
     valid = require(
         [
             finite("X", X),
-            target_requirement(loss, y),
+            loss._target_requirement(y),
             *weight_requirements(weights),
             *loss.requirements(),
         ]
     )
+    return mean_loss(theta, intercept, X, y, loss, weights, valid)
+
+
+@program
+def mean_loss(
+    theta: Array,
+    intercept: Array,
+    X: Array,
+    y: Array,
+    loss: losses.Loss,
+    weights: Array,
+    valid: Any,
+) -> Array:
+    """Compute `risk` from checked arrays; NaN unless `valid`."""
     scores = linear_scores(theta, intercept, X)
     overflows = (weights == 0) & ~jnp.isfinite(loss(y, scores))
     values = loss(y, jnp.where(overflows, 0, scores))

@@ -1,18 +1,20 @@
 """Where a lasso path begins."""
 
+import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxerm._checks import finite, require
-from jaxerm._fitting.arguments import mark_batched, read_task
+from jaxerm._core.arithmetic import norm
+from jaxerm._core.checks import finite, require
+from jaxerm._fitting.api import read_call
 from jaxerm._fitting.derivative import exact_solution, shared_problem
+from jaxerm._fitting.plan import DerivativePlan, derivative_plan
 from jaxerm._fitting.task import Data
-from jaxerm._numerics import norm
-from jaxerm._problem.face import knots
+from jaxerm._fitting.traits import Traits
 from jaxerm._problem.problem import Problem
+from jaxerm._runtime.compilation import program
 from jaxerm.losses import Loss
 from jaxerm.regularizers import L1Ball
 
@@ -29,22 +31,23 @@ def largest_l1_penalty(
     >>> round(float(je.largest_l1_penalty(X, X @ jnp.array([2.0, 0.25]), "square")), 6)
     2.0
     """
-    task = read_task(X, y, loss, L1Ball(0.0), weights=weights, intercept=intercept)
-    mark_batched(task, "fit")
+    task, _ = read_call("fit", X, y, loss, L1Ball(0.0), weights=weights, intercept=intercept)
     valid = require([finite("X", task.data.X), *task.data.requirements()])
-    return jnp.where(valid, _largest(task.data), jnp.nan)
+    return _largest(derivative_plan(Traits.of(task), task.machine), task.data, valid)
 
 
-@jax.jit
-def _largest(data: Data) -> Array:
-    problem, exists = shared_problem(data.harmless()), jnp.bool_(True)
+@functools.partial(program, static=1)
+def _largest(plan: DerivativePlan, data: Data, valid: Any) -> Array:
+    problem, exists = shared_problem(plan, data), jnp.bool_(True)
     if not problem.loss.smooth:
         problem, radius = _around_origin(problem)
-        return exact_solution(data, problem, problem.origin, exists).point.prices[0] / radius
+        point = exact_solution(plan, problem, problem.origin, exists).point
+        return jnp.where(valid, point.constraint_multipliers[0] / radius, jnp.nan)
     x = problem.origin
     if data.intercept:  # The same point, but differentiable.
-        x = exact_solution(data, problem, x, exists).point.x
-    return norm(problem.theta(problem.pull(problem.loss.phi_prime(problem.arguments(x)))), jnp.inf)
+        x = exact_solution(plan, problem, x, exists).point.x
+    gradient = problem.loss_gradient(problem.loss.phi_prime(problem.loss_inputs(x)))
+    return jnp.where(valid, norm(problem.theta(gradient), jnp.inf), jnp.nan)
 
 
 def _around_origin(problem: Problem) -> tuple[Problem, Array]:
@@ -53,15 +56,15 @@ def _around_origin(problem: Problem) -> tuple[Problem, Array]:
     Rows off a kink move to the middle of their line, so that none can reach one within the ball.
     """
     fixed = lax.stop_gradient(problem)
-    u, corners = fixed.arguments(fixed.origin), jnp.array(knots(fixed), fixed.scale.dtype)
+    u, corners = fixed.loss_inputs(fixed.origin), jnp.array(fixed.loss.corners(), fixed.scale.dtype)
     lengths = jnp.diff(corners)
     room = jnp.min(jnp.where(lengths > 0, lengths / 2, 1), initial=1)
     nearest = corners[jnp.argmin(jnp.abs(u[:, None] - corners), axis=1)]
-    level = fixed.sign * fixed.design.scores(fixed.origin)
+    level = fixed.sign * fixed.design.matvec(fixed.origin)
     rounding = fixed.eps * (8 * jnp.abs(level) + 8 * jnp.abs(nearest) + jnp.abs(u).max() / 32)
     side = jnp.where(jnp.abs(u - nearest) <= rounding, 0, jnp.sign(u - nearest))
     moved = nearest + side * room
-    radius = room / (4 * fixed.theta(fixed.design.unit).max())
+    radius = room / (4 * fixed.theta(fixed.design.column_max).max())
     local = problem.replace(
         shift=-moved,
         regularizer=L1Ball(radius),

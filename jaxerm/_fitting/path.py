@@ -7,81 +7,114 @@ the members independent of the order, the chunk size and the number of devices.
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxerm._fitting.task import Task
-from jaxerm._numerics import divide, matmul, vary_together, when_any
+from jaxerm._core.arithmetic import divide, matmul
+from jaxerm._core.checks import namespace
+from jaxerm._core.control import vary_together, when_any
+from jaxerm._fitting.plan import Path
+from jaxerm._fitting.stages import Outcome
 from jaxerm._problem.problem import Problem
-from jaxerm.solvers._base import Progress, Stop
-from jaxerm.solvers._metric import Metric
+from jaxerm.solvers._base import Solver, Stop
 
-_SHORTEST = 48
 _NODES = 6
-_OPENING_STEPS = 5
+_LARGEST_WEIGHTS = 8
+"""Interpolation whose weights add up to more than this, in size, is unstable."""
+_ANCHOR_TURNS, _OPENING_STEPS, _ANCHOR_TOL = 2, 5, 1 / 8
+_PLAIN_GRAM = 1 / 64
+"""This much of the plain Gram matrix stays in the metric, as members curve in different rows."""
 
 
-def is_path(task: Task, marks: Task) -> bool:
-    """Tell whether the members are many, and differ in one scalar of the regularizer alone."""
-    varying = [
-        leaf for leaf, mark in zip(*map(jax.tree.leaves, (task, marks)), strict=True) if mark
-    ]
-    only = len(varying) == 1 == sum(jax.tree.leaves(marks.data.regularizer))
-    # One step solves a quadratic loss from anywhere, so a warm start would gain nothing.
-    only = only and not task.data.loss.quadratic
-    return only and varying[0].ndim == 1 and varying[0].size >= _SHORTEST and task.init is None
+class _Turns(NamedTuple):
+    """Groups of members of one width, which are solved in turn."""
+
+    index: Array
+    values: Array
+    nodes: Array
+    weights: Array
+    """Each member starts from the anchors `nodes`, with these weights."""
+
+
+class Schedule(NamedTuple):
+    """The turns of a path: the anchors twice, then all members. Each width is compiled once."""
+
+    phases: tuple[_Turns, ...]
+
+    @classmethod
+    def of(cls, values: Any, path: Path) -> Self:
+        """Lay the turns out; by NumPy if the values are concrete, which spares compiling that."""
+        xp = namespace(values)
+        values, size = xp.asarray(values), len(values)
+        anchors = xp.sort(values)[np.linspace(0, size - 1, path.anchors).round().astype(np.int32)]
+        places = np.arange(math.ceil(size / path.width) * path.width, dtype=np.int32)
+        rest = values[np.minimum(places, size - 1)].reshape(-1, path.width)
+        groups = [xp.stack([anchors] * _ANCHOR_TURNS), rest]
+        groups = [xp.concatenate(groups)] if path.width == path.anchors else groups
+        with np.errstate(all="ignore"):  # A value of zero has no logarithm, and gets one node.
+            starts = [_interpolation(xp, xp.log(anchors), xp.log(group)) for group in groups]
+        indices = [
+            k * _ANCHOR_TURNS + np.arange(len(g), dtype=np.int32) for k, g in enumerate(groups)
+        ]
+        return cls(tuple(_Turns(*a, *b) for *a, b in zip(indices, groups, starts, strict=True)))
 
 
 def along_path(
-    run: Callable[..., Progress], problem: Problem, values: Array, stop: Stop
-) -> Progress:
-    """Solve for these values by calls of `run(metric, members, starts, stop)`, compiled once.
+    run: Callable[..., tuple[Outcome, Array]],
+    share: Callable[[Array], Solver],
+    problem: Problem,
+    schedule: Schedule,
+    stop: Stop,
+    size: int,
+) -> Outcome:
+    """Solve a path by calls of `run(solver, members, guesses, stop)`.
 
-    Each call takes one group. The anchors come first, for a few steps and then, with the metric
-    rebuilt from the curvature at the largest of their solutions, to the end. The rest follow.
+    The anchors take a few steps, and then go on to the end in a metric that `share` rebuilds from
+    the curvature at the largest of their solutions. That metric serves the other members too.
     """
-    size, isotropic = values.size, problem.regularizer.isotropic
-    group = max(size // 8, 16)
-    group = min(group, 64) if jax.default_backend() == "cpu" else group
-    order = jnp.argsort(values)
-    ranks = np.linspace(0, size - 1, group).round().astype(np.int32)
-    rest = np.minimum(np.arange(math.ceil(size / group) * group), size - 1).astype(np.int32)
-    schedule = values[order][np.concatenate([ranks, ranks, rest]).reshape(-1, group)]
 
-    def rebuilt(anchors: Array) -> Metric:
-        largest = anchors[jnp.argmax(jnp.sum(jnp.square(anchors * problem.scale), axis=1))]
-        bend = jnp.maximum(problem.loss.phi_second(problem.arguments(largest)), 0)
-        # Part of the plain Gram matrix stays, as other members curve where this one is flat.
-        rows = problem.weights * (divide(bend, problem.mean(bend), 1) + 1 / 64)
-        return Metric.build(problem.design, rows, isotropic)
+    def rebuilt(anchors: Array) -> Solver:
+        largest = anchors[jnp.argmax(jax.vmap(problem.squared_size)(anchors))]
+        bend = problem.curvature(problem.loss_inputs(largest))
+        return share(problem.weights * (divide(bend, problem.mean(bend), 1) + _PLAIN_GRAM))
 
-    def advance(carry: tuple[Metric, Array], turn: tuple[Array, Array]) -> tuple[Any, Progress]:
-        (metric, anchors), (index, members) = carry, turn
-        metric = when_any(index < 2, lambda _: rebuilt(anchors), metric)
-        weights = jax.vmap(_lagrange_weights, (None, 0))(jnp.log(schedule[0]), jnp.log(members))
-        steps = jnp.where(index == 0, jnp.minimum(stop.max_steps, _OPENING_STEPS), stop.max_steps)
-        tol = jnp.where(index < 2, stop.tol / 8, stop.tol)
-        progress = run(metric, [members], matmul(weights, anchors), Stop(tol, steps))
-        return (metric, jnp.where(index < 2, jnp.nan_to_num(progress.x), anchors)), progress
+    def advance(carry: tuple[Solver, Array], turn: _Turns) -> tuple[Any, Outcome]:
+        (solver, anchors), anchoring = carry, turn.index < _ANCHOR_TURNS
+        if may_anchor := len(turn.values) == len(anchors):
+            solver = when_any(anchoring, lambda _: rebuilt(anchors), solver)
+        steps = jnp.where(
+            turn.index == 0, jnp.minimum(stop.max_steps, _OPENING_STEPS), stop.max_steps
+        )
+        tol = jnp.where(anchoring, _ANCHOR_TOL * stop.tol, stop.tol)
+        guesses = jax.vmap(matmul)(turn.weights, anchors[turn.nodes])
+        outcomes, x = run(solver, [turn.values], guesses, Stop(tol, steps))
+        anchors = jnp.where(anchoring, jnp.nan_to_num(x), anchors) if may_anchor else anchors
+        return (solver, anchors), outcomes
 
-    anchors = jnp.broadcast_to(problem.origin, (group, problem.origin.size))
+    anchors = jnp.broadcast_to(
+        problem.origin, (schedule.phases[0].values.shape[1], problem.origin.size)
+    )
     blank = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), jax.eval_shape(rebuilt, anchors))
-    turns = jnp.arange(len(schedule)), schedule
-    _, groups = lax.scan(advance, vary_together((blank, anchors), values), turns)
-    return jax.tree.map(lambda a: a[2:].reshape(-1, *a.shape[2:])[jnp.argsort(order)], groups)
+    carry = vary_together((blank, anchors), schedule)
+    for turns in schedule.phases:
+        carry, outcomes = lax.scan(advance, carry, turns)
+    skipped = _ANCHOR_TURNS * len(anchors) if len(schedule.phases) == 1 else 0
+    return jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[skipped : skipped + size], outcomes)
 
 
-def _lagrange_weights(nodes: Array, place: Array) -> Array:
-    """Weigh the nearest nodes to interpolate at `place`; the nearest alone if that is unstable."""
-    index = jnp.arange(nodes.size, dtype=jnp.int32)
-    first = jnp.clip(jnp.sum(nodes < place) - _NODES // 2, 0, nodes.size - _NODES)
-    used = (index >= first) & (index < first + _NODES)
-    others = used & (index[:, None] != index)
-    factors = jnp.where(others, (place - nodes) / (nodes[:, None] - nodes), 1)
-    weights = jnp.where(used, factors.prod(1), 0)
-    nearest = index == jnp.argmin(jnp.nan_to_num(jnp.abs(nodes - place), nan=jnp.inf))
-    return jnp.where(jnp.abs(weights).sum() < 8, weights, nearest)
+def _interpolation(xp: Any, anchors: Any, places: Any) -> tuple[Any, Any]:
+    """Give each place its nearest anchors and Lagrange's weights; the nearest alone if unstable."""
+    below = xp.sum(anchors < places[..., None], -1, dtype=np.int32)
+    first = xp.clip(below - _NODES // 2, 0, len(anchors) - _NODES)
+    nodes = first[..., None] + np.arange(_NODES, dtype=np.int32)
+    near, places = anchors[nodes], places[..., None]
+    factors = (places - near)[..., None, :] / (near[..., None] - near[..., None, :])
+    weights = xp.where(np.eye(_NODES, dtype=bool), 1, factors).prod(-1)
+    distances = xp.where(near == places, 0, xp.nan_to_num(xp.abs(near - places), nan=np.inf))
+    nearest = np.arange(_NODES, dtype=np.int32) == xp.argmin(distances, -1)[..., None]
+    stable = xp.abs(weights).sum(-1, keepdims=True) < _LARGEST_WEIGHTS
+    return nodes, xp.where(stable, weights, nearest)

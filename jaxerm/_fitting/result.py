@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxerm._arrays import to_array
-from jaxerm._checks import as_design, is_traced
-from jaxerm._numerics import matmul
-from jaxerm._result import Result
+from jaxerm._core.arithmetic import matmul
+from jaxerm._core.arrays import to_array
+from jaxerm._core.checks import as_design, is_traced
+from jaxerm._core.result import Result
+from jaxerm._runtime.compilation import program
 
 
 class Status(enum.IntEnum):
@@ -75,12 +76,11 @@ class Fit(Result):
 
     def scores(self, X: Any) -> Array:
         """Return Xθ + intercept, with the batch axes first. X may be one design per member."""
-        return linear_scores(self.theta, self.intercept, X)
+        return linear_scores(self.theta, self.intercept, _as_rows(X))
 
     def predict(self, X: Any) -> Array:
         """Return the labels sign(score) as -1 and +1, with sign(0) = +1."""
-        scores = self.scores(X)
-        return jnp.where(scores == 0, 1, jnp.sign(scores))
+        return _signs(self.scores(X))
 
     def member(self, index: Any) -> "Fit":
         """Pick members of a batched fit."""
@@ -104,15 +104,24 @@ class Fit(Result):
         }
 
     def heading(self) -> str:
-        converged = np.asarray(self.converged)
+        converged = np.asarray(self.status) == Status.CONVERGED
         count = f"{converged.sum()} of {converged.size}"
         return f"Fit of {self.theta.shape[-1]} features: {count} converged"
 
 
-def linear_scores(theta: Array, intercept: Array, X: Any) -> Array:
-    """Score the rows of X, which is shared by the members or has their batch axes."""
+def _as_rows(X: Any) -> Array:
     X = to_array(X, "X")
-    X = as_design(X, ndim=max(X.ndim, 2))
+    return as_design(X, ndim=max(X.ndim, 2))
+
+
+@program
+def _signs(scores: Array) -> Array:
+    return jnp.where(scores == 0, 1, jnp.sign(scores))
+
+
+@program
+def linear_scores(theta: Array, intercept: Array, X: Array) -> Array:
+    """Score the rows of X, which is shared by the members or has their batch axes."""
     if X.shape[-1] != theta.shape[-1]:
         raise ValueError(f"X must have {theta.shape[-1]} columns, but has shape {X.shape}.")
     if X.ndim == 2:

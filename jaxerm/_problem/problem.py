@@ -1,77 +1,73 @@
-"""The objective and its duality gap."""
+"""The objective, in the variables that solvers move."""
 
 from typing import Any, Self
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxerm._module import Module
-from jaxerm._numerics import bisect, divide, epsilon, only_if, soft_threshold
-from jaxerm._problem.compensated import exact_dot
-from jaxerm._problem.design import Design, trimmed_centre
-from jaxerm._problem.limits import Limits
-from jaxerm.losses import Loss, MarginLoss
+from jaxerm._core.arithmetic import divide, epsilon
+from jaxerm._core.module import Module, static
+from jaxerm._core.tolerances import KINK_ROUNDING_UNITS, ROUNDING_UNITS
+from jaxerm._designs import Design
+from jaxerm._designs.preparation import in_row_space, trimmed_centre
+from jaxerm._designs.variables import Coefficients, RowSpace
+from jaxerm._problem.linear_solvers import LinearSolver
+from jaxerm.losses import Loss
 from jaxerm.regularizers import Regularizer
-
-ROUNDING_UNITS = 4
-"""The rounding allowance, in units of machine epsilon."""
-
-_SATURATED_MARGIN = 40.0
+from jaxerm.regularizers._model import RegularizerModel
 
 
 class Problem(Module):
     """Minimise Σ wᵢ phi(uᵢ) + r(θ) over x, where u = sign * (design x) - shift.
 
-    The dual variables are `slopes`, one per row, which equal phi'(u) at the optimum.
+    The dual variables are `slopes`, which equal phi'(u) at the optimum. They, u and w have shape
+    (n,); x has shape (d,), or (d + 1,) with the intercept last.
     """
 
     design: Design
-    sign: Any
-    shift: Any
+    linear_solver: LinearSolver = static()
+    sign: Array
+    shift: Array
     weights: Array
-    """They sum to one. Equal weights are one scalar."""
+    """They sum to one. Equal weights, signs or shifts are one scalar."""
     loss: Loss
     regularizer: Regularizer
-    target_centre: Any
+    target_centre: Array
     """What was taken off regression targets, and belongs to the intercept."""
     scale: Array
     """The weighted root mean square of each column."""
     origin: Array
     """The point with θ = 0 and the best intercept."""
     baseline: Array
-    """The objective at the origin."""
+    """The mean loss at the origin."""
 
     @classmethod
     def build(
-        cls, design: Design, y: Array, weights: Array, loss: Loss, regularizer: Regularizer
+        cls,
+        design: Design,
+        linear_solver: LinearSolver,
+        y: Array,
+        weights: Array,
+        loss: Loss,
+        regularizer: Regularizer,
     ) -> Self:
         """Set a problem up, given weights that sum to one."""
         sign, shift = (jnp.asarray(part, y.dtype) for part in loss.chart(y))
-        centre = jnp.zeros((), y.dtype)
+        level = centre = jnp.zeros((), y.dtype)
         if design.intercept and shift.ndim:
             centre = trimmed_centre(lax.stop_gradient(shift), weights)
         scale = lax.stop_gradient(design).column_norms(lax.stop_gradient(weights))
-        zero = jnp.zeros_like(scale)
-        draft = cls(
-            design, sign, shift - centre, weights, loss, regularizer, centre, scale, zero, centre
-        )
+        terms = sign, shift - centre, weights, loss, regularizer
+        draft = cls(design, linear_solver, *terms, centre, scale, scale, centre)
+
         fixed = lax.stop_gradient(draft)
-        level = fixed._best_constant() if design.intercept else zero[0]
-        baseline = fixed.mean(fixed.loss.phi(fixed._constant_arguments(level)))
-        return draft.replace(origin=zero.at[-1].set(level), baseline=baseline)
-
-    def _constant_arguments(self, level: Array) -> Array:
-        return self._counted(jnp.broadcast_to(self.sign * level - self.shift, self.n))
-
-    def _best_constant(self) -> Array:
-        def slope(level: Array) -> Array:
-            return self.mean(self.sign * self.loss.phi_prime(self._constant_arguments(level)))
-
-        zero = jnp.zeros_like(self.scale[0])
-        side = -jnp.sign(slope(zero))
-        far = jnp.max(side * self._counted(self.shift))
-        far = far + _SATURATED_MARGIN if isinstance(self.loss, MarginLoss) else far
-        return side * bisect(lambda level: side * slope(side * level) >= 0, zero, far)
+        sign, shift = fixed._counted(fixed.sign), fixed._counted(fixed.shift)
+        if design.intercept:
+            level = fixed.loss._best_constant(sign, shift, fixed.mean)
+        origin = draft.pad(jnp.zeros_like(level), level)
+        return draft.replace(
+            origin=origin, baseline=fixed.mean(fixed.loss.phi(sign * level - shift))
+        )
 
     @property
     def n(self) -> int:
@@ -85,57 +81,63 @@ class Problem(Module):
     def eps(self) -> float:
         return epsilon(self.scale)
 
+    @property
+    def model(self) -> RegularizerModel:
+        return self.regularizer._model(self.theta(self.scale))
+
+    # Points.
+
     def theta(self, x: Array) -> Array:
         """Drop the intercept's coordinate."""
-        return x[..., : self.d]
+        return lax.slice_in_dim(x, 0, self.d, axis=-1)
 
     def pad(self, values: Any, fill: Any = 0) -> Array:
         """Extend numbers for the features, by `fill` for the intercept."""
         values = jnp.broadcast_to(values, (*jnp.shape(values)[:-1], self.d))
-        last = jnp.full((*values.shape[:-1], int(self.design.intercept)), fill, values.dtype)
-        return jnp.concatenate([values, last], axis=-1)
+        if not self.design.intercept:
+            return values
+        widths = [(0, 0, 0)] * (values.ndim - 1) + [(0, 1, 0)]
+        return lax.pad(values, jnp.asarray(fill, values.dtype), widths)
 
     def with_theta(self, x: Array, theta: Array) -> Array:
         """Replace θ in x, keeping the intercept's coordinate."""
-        return jnp.concatenate([theta, x[self.d :]])
+        return jnp.concatenate([theta, x[self.d :]]) if self.design.intercept else theta
 
     def feasible(self, x: Array) -> Array:
         """Pull x into the regularizer's domain."""
-        return self.with_theta(x, self.regularizer.retract(self.theta(x)))
-
-    def on(self, design: Design) -> Self:
-        """Return the same problem on a narrowed design."""
-        origin = design.narrow(self.origin)
-        return self.replace(design=design, scale=design.column_norms(self.weights), origin=origin)
-
-    def careful(self, last_digits: Array | None = None) -> Self:
-        """Return the same problem, with long sums over the rows that do not drift.
-
-        Where the traced `last_digits` is true, they take the slower way that loses none.
-        """
-        return self.replace(design=self.design.replace(careful=True, last_digits=last_digits))
+        theta = self.theta(x)
+        inside = self.regularizer.retract(theta)
+        return x if inside is theta else self.with_theta(x, inside)
 
     def point(self, theta: Array, intercept: Array) -> Array:
         """Change variables from a user's coefficients to x."""
-        if self.design.centre is not None:
-            level = exact_dot(self.design.centre, theta, intercept, -self.target_centre)
-            theta = jnp.append(theta, level)
-        return self.design.narrow(theta)
+        return self.design.variables.point(theta, intercept, self.target_centre)
 
-    def coefficients(self, x: Array) -> tuple[Array, Array]:
+    def coefficients(self, x: Array) -> Coefficients:
         """Change variables back to θ and the intercept."""
-        x = self.design.widen(x)
-        if self.design.centre is None:
-            return x, jnp.zeros_like(x[0])
-        return x[:-1], exact_dot(-self.design.centre, x[:-1], x[-1], self.target_centre)
+        return self.design.variables.coefficients(x, self.target_centre)
 
-    def rows(self, chosen: Array) -> Self:
+    # Related problems.
+
+    def in_row_space(self, linear_solver: LinearSolver) -> tuple[Self, RowSpace]:
+        """Return the same problem in a basis of the rows, and that change of variables."""
+        design, space = in_row_space(self.design, self.weights)
+        reduced = self.replace(design=design, linear_solver=linear_solver)
+        scale, origin = design.column_norms(self.weights), space.to_reduced(self.origin)
+        return reduced.replace(scale=scale, origin=origin), space
+
+    def accurate(self, to_last_digits: Array | None = None) -> Self:
+        """Return the same problem on `Design.accurate`."""
+        return self.replace(design=self.design.accurate(to_last_digits))
+
+    def take_rows(self, chosen: Array) -> Self:
         """Return the problem on some of the rows, with equal weights."""
         sign, shift = (part[chosen] if part.ndim else part for part in (self.sign, self.shift))
         weights = jnp.full_like(self.baseline, 1 / chosen.size)
-        return self.replace(
-            design=self.design.rows(chosen), sign=sign, shift=shift, weights=weights
-        )
+        design = self.design.take_rows(chosen)
+        return self.replace(design=design, sign=sign, shift=shift, weights=weights)
+
+    # The objective and its derivatives.
 
     def mean(self, values: Any) -> Array:
         """Average over the rows, with their weights."""
@@ -147,26 +149,31 @@ class Problem(Module):
         """Zero the rows of weight zero, whose losses might overflow."""
         return jnp.where(self.weights > 0, values, 0) if self.weights.ndim else values
 
-    def arguments(self, x: Array) -> Array:
+    def loss_inputs(self, x: Array) -> Array:
         """Return u, the margins or residuals at x."""
-        return self._counted(self.sign * self.design.scores(x) - self.shift)
+        return self._counted(self.sign * self.design.matvec(x) - self.shift)
 
-    def push(self, step: Array) -> Array:
+    def input_step(self, step: Array) -> Array:
         """Return the change in u that a step in x makes."""
-        return self._counted(self.sign * self.design.scores(step))
+        return self._counted(self.sign * self.design.matvec(step))
 
-    def pull(self, slopes: Array) -> Array:
+    def loss_gradient(self, slopes: Array) -> Array:
         """Return the gradient in x of the mean loss, had it these slopes."""
-        return self.design.adjoint(self.weights * self.sign * slopes)
+        return self.design.rmatvec(self.weights * self.sign * slopes)
+
+    def curvature(self, u: Array) -> Array:
+        """Return phi''(u), which autodiff may have rounded to just below zero."""
+        return jnp.maximum(self.loss.phi_second(u), 0)
 
     def objective(self, x: Array, u: Array) -> Array:
-        """Evaluate the objective at a feasible x, whose arguments are u."""
+        """Evaluate the objective at a feasible x, whose loss inputs are u."""
         return self.mean(self.loss.phi(u)) + self.regularizer.penalty(self.theta(x))
+
+    # Scales.
 
     def allowance(self, objective: Array, tol: Any) -> Array:
         """Return the largest gap that counts as converged."""
-        # At a kink the rounding of a score reaches the objective undiminished.
-        units = ROUNDING_UNITS * (1 if self.loss.smooth else 4)
+        units = ROUNDING_UNITS if self.loss.smooth else KINK_ROUNDING_UNITS
         return tol * jnp.abs(objective) + units * self.eps * jnp.abs(self.baseline)
 
     def stiffness(self, objective: Array, slopes: Array) -> Array:
@@ -175,103 +182,10 @@ class Problem(Module):
         size = jnp.abs(objective) + self.eps * jnp.abs(self.baseline)
         return jnp.where((energy > 0) & (size > 0), energy / size, 1)
 
-    def spread(self, theta: Array) -> Array:
-        """Return the mean square that θ's scores would have if the columns were orthogonal."""
-        return jnp.sum(jnp.square(self.theta(self.scale) * theta))
+    def squared_size(self, x: Array) -> Array:
+        """Return the mean square that x's scores would have if the columns were orthogonal."""
+        return jnp.sum(jnp.square(self.scale[: x.size] * x))
 
     def relative_ridge(self, theta: Array, diagonal: Array) -> Array:
         """Express a curvature in θ, along θ, as a curvature in the scores."""
-        return divide(jnp.sum(diagonal * theta * theta), self.spread(theta))
-
-    def balance(self, slopes: Array) -> Array:
-        """Make slopes dual feasible: in the conjugate's domain, and orthogonal to an intercept.
-
-        The domain is an interval around 0, so the heavier side can always be scaled down.
-        """
-        slopes = self.loss.nearest_slope(slopes)
-        if not self.design.intercept:
-            return slopes
-        signed = self.sign * slopes
-        up, down = self.mean(jnp.maximum(signed, 0)), self.mean(jnp.maximum(-signed, 0))
-        lighter = jnp.minimum(up, down)
-        return slopes * jnp.where(signed > 0, divide(lighter, up), divide(lighter, down))
-
-    def certify(self, x: Array, u: Array, slopes: Array) -> tuple[Array, Array]:
-        """Return the objective at a feasible x, and the duality gap that any slopes prove."""
-        slopes = self.balance(slopes)
-        return self._certify(x, u, slopes, self.pull(slopes), tangent=False)
-
-    def certify_by_gradient(self, x: Array, u: Array) -> tuple[Array, Array, Array]:
-        """Certify with the slopes phi'(u), and also return the gradient of the mean loss."""
-        slopes = self.loss.phi_prime(u)
-        gradient = self.pull(slopes)
-        if self.design.intercept:
-            return *self.certify(x, u, slopes), gradient
-        tangent = self.regularizer.terms().l1 is None or self.loss.quadratic
-        return *self._certify(x, u, slopes, gradient, tangent), gradient
-
-    def certify_by_moments(
-        self, x: Array, objective: Array, gradient: Array, means: Array
-    ) -> Array:
-        """Return a quadratic loss's gap from its objective and gradient, without a pass over X.
-
-        `means` are those of the features' columns. No column may be `uneven`.
-        """
-        zero = jnp.zeros_like(objective)
-        bend, ceiling = self.loss.phi_second(zero), objective + self.loss.phi_conjugate(zero)
-        energy = 2 * bend * jnp.maximum(ceiling - self.regularizer.penalty(self.theta(x)), 0)
-        # Shifting every slope alike makes them orthogonal to the intercept.
-        shift = gradient[-1] if self.design.intercept else zero
-        rounding = ROUNDING_UNITS * self.eps * self.theta(self.scale) * jnp.sqrt(energy)
-        v = shift * means - self.theta(gradient)
-        gap, factor = self._regularizer_gap(self.theta(x), v, rounding)
-        gap += (jnp.square(1 - factor) * energy + shift * shift) / (2 * bend)
-        return jnp.maximum(jnp.fmin(gap, ceiling), 0)
-
-    def _certify(
-        self, x: Array, u: Array, slopes: Array, pulled: Array, tangent: bool
-    ) -> tuple[Array, Array]:
-        """Sum the Fenchel-Young gaps of loss and regularizer, none of which is negative.
-
-        `tangent` says that the slopes are phi'(u), and that scaling them needs no conjugate.
-        """
-        values = self.loss.phi(u)
-        objective = self.mean(values) + self.regularizer.penalty(self.theta(x))
-        # The product `pulled` is known only up to its rounding, so any value that near will do.
-        # Without this, no equality constraint of the dual could ever be met.
-        rounding = ROUNDING_UNITS * self.eps * self.theta(self._pull_sizes(slopes))
-        gap, factor = self._regularizer_gap(self.theta(x), -self.theta(pulled), rounding)
-        if tangent and self.loss.quadratic:
-            bend = self.loss.phi_second(jnp.zeros_like(gap))
-            gap += jnp.square(1 - factor) * self.mean(slopes * slopes) / (2 * bend)
-        elif tangent:
-            gap = jnp.where(factor == 1, gap, jnp.inf)
-        else:
-            scaled = factor * slopes
-            gap += self.mean(values + self.loss.phi_conjugate(scaled) - scaled * u)
-        # Slopes of zero are always feasible: the optimum is at least the loss's own infimum.
-        trivial = objective + self.loss.phi_conjugate(jnp.zeros_like(objective))
-        return objective, jnp.maximum(jnp.fmin(gap, trivial), 0)
-
-    def _pull_sizes(self, slopes: Array) -> Array:
-        """Bound the sum of the sizes of the terms in `pull`.
-
-        Cauchy-Schwarz needs no pass over X, but is far too large if huge entries meet no slope.
-        """
-        bound = self.scale * jnp.sqrt(self.mean(slopes * slopes))
-
-        def summed(bound: Array) -> Array:
-            return jnp.minimum(bound, 4 * self.design.adjoint_sizes(self.weights * slopes))
-
-        return only_if(self.design.uneven, summed, bound)
-
-    def _regularizer_gap(self, theta: Array, v: Array, rounding: Array) -> tuple[Array, Array]:
-        limits = Limits.of(self.regularizer, theta)
-        prices = limits.prices(self.regularizer, soft_threshold(v, rounding))
-        nearest = jnp.clip(limits.subgradient(theta, prices, v), v - rounding, v + rounding)
-        gap, factor = self.regularizer.fenchel_gap(theta, nearest)
-        if not limits.exponents:
-            return gap, factor
-        # The prices are only a guess, so v itself may prove more.
-        plain, whole = self.regularizer.fenchel_gap(theta, v)
-        return jnp.where(whole == 1, jnp.fmin(plain, gap), gap), factor
+        return divide(jnp.sum(diagonal * theta * theta), self.squared_size(theta))

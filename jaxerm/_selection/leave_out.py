@@ -1,5 +1,6 @@
 """Approximate leave-one-out risk, from one fit."""
 
+import functools
 import warnings
 from typing import Any
 
@@ -7,15 +8,25 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxerm._checks import is_traced
-from jaxerm._fitting.api import fit_one, reported
-from jaxerm._fitting.arguments import mark_batched, read_task
-from jaxerm._fitting.derivative import divide_by_kkt, refine
-from jaxerm._fitting.result import Fit
-from jaxerm._fitting.task import Data
-from jaxerm._numerics import matmul
+from jaxerm._core.arithmetic import matmul
+from jaxerm._core.checks import is_traced
+from jaxerm._fitting import (
+    Data,
+    DerivativePlan,
+    Fit,
+    Solution,
+    Traits,
+    derivative_plan,
+    read_call,
+    report,
+    solve,
+)
+from jaxerm._runtime.compilation import program
 from jaxerm.losses import Loss
-from jaxerm.regularizers import Penalty, Regularizer
+from jaxerm.regularizers import Regularizer
+
+_RESOLVED_UNITS = 1000
+"""A leverage within this many ε of 1 cannot be told from it."""
 
 
 def leave_one_out(
@@ -32,8 +43,7 @@ def leave_one_out(
     >>> round(float(je.leave_one_out(X, y, "square")), 6)
     2.25
     """
-    task = read_task(X, y, loss, regularizer, **options)
-    mark_batched(task, "fit")
+    task, _ = read_call("fit", X, y, loss, regularizer, **options)
     data = task.data
     if not data.loss.smooth:
         raise ValueError(
@@ -42,12 +52,11 @@ def leave_one_out(
         )
     if len(data.y) < 2:
         raise ValueError("leave_one_out needs at least two rows.")
-    if isinstance(data.regularizer, Penalty):
-        # A refit averages over the other rows, which weighs the penalty less against their sum.
-        kept = 1 - jnp.sum(jnp.broadcast_to(data.shares(), data.y.shape) ** 2)
-        data = data.replace(regularizer=data.regularizer.map_numbers(lambda lam: kept * lam))
-    fit = reported(task, fit_one(task.replace(data=data)))
-    estimate = _estimate(data, fit)
+    # A refit averages over the other rows, which weighs the penalty less against their sum.
+    kept = 1 - jnp.sum(jnp.broadcast_to(data.normalized_weights(), data.y.shape) ** 2)
+    task = task.with_data(regularizer=data.regularizer._scaled(kept))
+    fit = report(task, solve(task))
+    estimate = _estimate(derivative_plan(Traits.of(task), task.machine), task.data, fit)
     if not is_traced(estimate) and jnp.isnan(estimate) and fit.converged:
         warnings.warn(
             "leave_one_out is NaN: some row has a leverage of 1 up to rounding, so the fit says "
@@ -57,22 +66,25 @@ def leave_one_out(
     return estimate
 
 
-@jax.jit
-def _estimate(data: Data, fit: Fit) -> Array:
-    problem, exists, _, exact = refine(data, fit.theta, fit.intercept, fit.status)
+@functools.partial(program, static=1)
+def _estimate(plan: DerivativePlan, data: Data, fit: Fit) -> Array:
+    solution = Solution.near(plan, data, fit.theta, fit.intercept, fit.status)
+    problem, exists, _, exact = solution
     zero = jax.tree.map(jnp.zeros_like, exact.point)
 
-    def solve(rhs: Array) -> Array:
-        return divide_by_kkt(data, problem, exact.face, exact.point, zero._replace(x=rhs)).x
+    def divide(rhs: Array) -> Array:
+        return solution.divide(plan, zero._replace(x=rhs)).x
 
-    rows = problem.design.matrix * problem.pad(~exact.face.fixed, True)
+    rows = problem.design.take_columns(slice(None)) * problem.pad(
+        ~exact.active.features.fixed, True
+    )
     if rows.shape[1] > problem.n:
-        solved = jax.vmap(solve)(rows)
+        solved = jax.vmap(divide)(rows)
     else:
-        solved = matmul(rows, jax.vmap(solve)(jnp.eye(rows.shape[1], dtype=rows.dtype)))
+        solved = matmul(rows, jax.vmap(divide)(jnp.eye(rows.shape[1], dtype=rows.dtype)))
     leverage = problem.weights * jnp.sum(rows * solved, axis=1)
-    loss, u = problem.loss, problem.arguments(exact.point.x)
+    loss, u = problem.loss, problem.loss_inputs(exact.point.x)
     unexplained = 1 - loss.phi_second(u) * leverage
     u += loss.phi_prime(u) * leverage / unexplained
-    resolved = unexplained.min() > 1000 * problem.eps
+    resolved = unexplained.min() > _RESOLVED_UNITS * problem.eps
     return jnp.where(exists & resolved, problem.mean(loss.phi(u)), jnp.nan)

@@ -1,7 +1,8 @@
 """Cross-validation and the bootstrap."""
 
 import functools
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,17 +10,39 @@ import numpy as np
 from jax import Array
 
 from jaxerm import losses
-from jaxerm._batching import map_marked, split_marked
-from jaxerm._checks import as_count, as_key, is_traced, require, with_dtype
-from jaxerm._fitting.api import broadcast_members, fit_many, fit_marked, fit_one, reported
-from jaxerm._fitting.arguments import mark_batched, read_task
-from jaxerm._fitting.evaluation import risk
-from jaxerm._fitting.result import Fit, Status, warn_of_failures
-from jaxerm._fitting.task import Data, Task, target_requirement
-from jaxerm._numerics import matmul, safe_sqrt
-from jaxerm._parts import in_parts
-from jaxerm._result import Result
+from jaxerm._core.arithmetic import matmul, safe_sqrt
+from jaxerm._core.checks import (
+    as_count,
+    as_key,
+    is_staged,
+    is_traced,
+    namespace,
+    require,
+    with_dtype,
+)
+from jaxerm._core.result import Result
+from jaxerm._fitting import (
+    Batch,
+    Data,
+    Fit,
+    Status,
+    Task,
+    Traits,
+    mean_loss,
+    read_call,
+    report,
+    solve,
+    sweeps_at_once,
+    warn_of_failures,
+)
+from jaxerm._runtime.chunks import map_marked, map_members, map_parts
+from jaxerm._runtime.compilation import program
+from jaxerm._runtime.devices import on_all_devices
+from jaxerm._runtime.progress import in_parts
 from jaxerm.regularizers import Regularizer
+
+_SCORED_CHUNK = 32
+"""Below this many members, scoring is bound by reading X."""
 
 
 class CrossValidation(Result):
@@ -82,90 +105,113 @@ def cross_validate(
     >>> int(je.cross_validate(jax.random.key(1), X, X[:, 0], "square", penalties).best)
     1
     """
-    task = read_task(X, y, loss, regularizer, **options)
-    marks, size = mark_batched(task, "sweep")
+    task, batch = read_call("sweep", X, y, loss, regularizer, **options)
     data = task.data
     counted = len(data.y)
     if data.weights is not None and not is_traced(data.weights):
         counted = int(np.count_nonzero(data.weights))
     key, folds = as_key(key), as_count("folds", folds, 2, counted)
+    scoring = _Scoring(None, True)
     if metric is not None:
         metric = with_dtype(losses.get(metric), data.X.dtype)
-        require([*metric.requirements(), target_requirement(metric, data.y)])
-    if progress and is_traced(key, task):
-        raise ValueError("progress=True needs a call made outside jit, vmap and grad.")
+        scoring = _Scoring(
+            metric, require([*metric.requirements(), metric._target_requirement(data.y)])
+        )
 
-    task, flags = broadcast_members(task, marks, size), tuple(jax.tree.leaves(marks))
-    fold = _assign_folds(key, data, folds)
+    task, fold = on_all_devices(task), _assign_folds(key, data, folds)
+    score = functools.partial(_score_folds, task, batch, scoring, fold)
+    width = sweeps_at_once(Traits.of(task, batch), batch, task.machine)
+    staged = is_staged(task, scoring, fold)
     scores = in_parts(
-        lambda chosen: _score_folds(task, metric, fold, chosen, flags),
-        np.arange(folds),
+        lambda chosen: map_parts(score, chosen, width, staged=staged),
+        np.arange(folds, dtype=np.int32),
         progress=progress,
         label="folds",
     )
-    result = _choose(task, fold, *scores, flags)
-    reported(task, result.fit)
-    if is_traced(result.status) or result.fit.converged:  # One warning is enough.
-        warn_of_failures(result.status, stacklevel=2)
-    return result
+    mean, stderr, best, members = _choose(batch.split(task)[0], *scores)
+    winner = batch.split(task)[1](members)
+    refit = report(winner, solve(winner))
+    if is_traced(refit.status) or np.asarray(refit.status) == Status.CONVERGED:
+        warn_of_failures(scores[1], stacklevel=2)  # Otherwise one warning is enough.
+    regularizer, fold, values, status = jax.device_put((winner.data.regularizer, fold, *scores[:2]))
+    return CrossValidation(mean, stderr, best, refit, regularizer, fold, values, status)
 
 
-def _row_weights(data: Data) -> Array:
-    return jnp.ones_like(data.y) if data.weights is None else data.weights
+class _Scoring(NamedTuple):
+    metric: losses.Loss | None
+    valid: Any
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _assign_folds(key: Array, data: Data, folds: int) -> Array:
+def _row_weights(data: Data) -> Any:
+    return np.ones(data.y.shape, data.y.dtype) if data.weights is None else data.weights
+
+
+@functools.partial(program, static=1)
+def _shuffle(n: int, key: Array) -> Array:
+    return jax.random.permutation(key, n)
+
+
+def _assign_folds(key: Array, data: Data, folds: int) -> Any:
     """Deal the rows out in random order, class by class, with those of no weight last."""
-    shuffled = jax.random.permutation(key, len(data.y))
-    group = (data.y > 0) & isinstance(data.loss, losses.MarginLoss)
-    order = jnp.lexsort((shuffled, group, _row_weights(data) == 0))
-    return (jnp.argsort(order) % folds).astype(jnp.int32)
+    parts = _shuffle(len(data.y), key), data.y, _row_weights(data)
+    xp = namespace(parts)
+    shuffled, y, weights = map(xp.asarray, parts)
+    order = xp.lexsort((shuffled, (y > 0) & data.loss._classifies, weights == 0))
+    return (xp.argsort(order) % folds).astype(np.int32)
 
 
-@functools.partial(jax.jit, static_argnums=4)
 def _score_folds(
-    task: Task, metric: losses.Loss | None, fold: Array, chosen: Array, flags: tuple[bool, ...]
-) -> tuple[Array, Array, Array]:
+    task: Task, batch: Batch, scoring: _Scoring, fold: Any, chosen: Any
+) -> tuple[Any, Any, Any]:
     """Return the held-out loss and status of every member, and the held-out weight, by fold."""
-    data, marks = task.data, jax.tree.unflatten(jax.tree.structure(task), flags)
-    weights = _row_weights(data)
-    training = task.replace(data=data.replace(weights=weights))
-    flags = tuple(jax.tree.leaves(marks.replace(data=marks.data.replace(weights=False))))
-
-    loss_marks = marks.data.loss if metric is None else jax.tree.map(lambda _: False, metric)
-
-    def score(index: Array) -> tuple[Array, Array, Array]:
-        held_out = jnp.where(fold == index, weights, 0)
-        fits = fit_many(training.replace(data=data.replace(weights=weights - held_out)), flags)
-        values = map_marked(
-            lambda part: risk(*part[:4], weights=part[4]),
-            (fits, data.X, data.y, metric or data.loss, held_out),
-            (jax.tree.map(lambda _: True, fits), False, False, loss_marks, False),
-            member_bytes=data.product_bytes(),
-            memory=data.memory,
-            spread=True,
-            least=32,
-        )
-        return values, fits.status, held_out.sum()
-
-    return jax.lax.map(jax.checkpoint(score), chosen)
+    xp = namespace((task.data.weights, fold, chosen))
+    weights, shape = xp.asarray(_row_weights(task.data)), (len(chosen), batch.size)
+    held_out = xp.where(fold == chosen[:, None], weights, 0)
+    if len(chosen) == 1:
+        fits = solve(task.with_data(weights=weights - held_out[0]), batch)
+    else:  # Every member in every fold makes one batch.
+        members = batch.take(task, np.tile(np.arange(batch.size, dtype=np.int32), len(chosen)))
+        wide = Batch(math.prod(shape), batch.varying | {"data.weights"})
+        fits = solve(members.with_data(weights=(weights - held_out).repeat(batch.size, 0)), wide)
+    return *_held_out_losses(batch, task, scoring, fits, held_out), held_out.sum(1)
 
 
-@functools.partial(jax.jit, static_argnums=5)
-def _choose(
-    task: Task, fold: Array, values: Array, status: Array, mass: Array, flags: tuple[bool, ...]
-) -> CrossValidation:
+@functools.partial(program, static=1)
+def _held_out_losses(
+    batch: Batch, task: Task, scoring: _Scoring, fits: Fit, held_out: Array
+) -> tuple[Array, Array]:
+    data, machine = task.data, task.machine
+    fits = jax.tree.map(lambda a: a.reshape(len(held_out), batch.size, *a.shape[1:]), fits)
+    loss = scoring.metric or data.loss
+    marks = batch.marks(loss, "metric" if scoring.metric else "data.loss")
+    values = map_marked(
+        lambda member: mean_loss(*member),
+        (
+            fits.theta.swapaxes(0, 1),
+            fits.intercept.T,
+            data.X,
+            data.y,
+            loss,
+            held_out,
+            scoring.valid,
+        ),
+        (True, True, False, False, marks, False, False),
+        machine.chunk_length(min(4 * held_out.nbytes, task.memory), task.memory, _SCORED_CHUNK),
+        machine,
+    )
+    return values.T, fits.status
+
+
+@program
+def _choose(members: list[Array], values: Array, status: Array, mass: Array) -> tuple[Any, ...]:
+    """Return each member's mean loss and its standard error, the best index, and that member."""
     share = mass / mass.sum()
     mean = matmul(share, values)
     stderr = safe_sqrt(matmul(share, jnp.square(values - mean)) / (len(share) - 1))
     sound = (status == Status.CONVERGED.value).all(0)
     eligible = (sound | ~sound.any()) & ~jnp.isnan(mean)
     best = jnp.argmin(jnp.where(eligible, mean, jnp.inf))
-    members, merge = split_marked(task, flags)
-    winner = merge([member[best] for member in members])
-    refit = fit_one(winner)
-    return CrossValidation(mean, stderr, best, refit, winner.data.regularizer, fold, values, status)
+    return mean, stderr, best, [member[best] for member in members]
 
 
 def bootstrap(
@@ -189,16 +235,14 @@ def bootstrap(
     (3, 2)
     """
     key, replicates = as_key(key), as_count("replicates", replicates)
-    task = read_task(X, y, loss, regularizer, **options)
-    marks, _ = mark_batched(task, "fit")
-    weights = _resample(jax.random.split(key, replicates), _row_weights(task.data))
-    task = task.replace(data=task.data.replace(weights=weights))
-    marks = marks.replace(data=marks.data.replace(weights=True))
-    return reported(task, fit_marked(task, marks, replicates, progress))
+    task, _ = read_call("fit", X, y, loss, regularizer, **options)
+    weights = _resample(replicates, task.memory, key, _row_weights(task.data))
+    batch = Batch(replicates, frozenset({"data.weights"}))
+    return report(task, solve(task.with_data(weights=weights), batch, progress))
 
 
-@jax.jit
-def _resample(keys: Array, weights: Array) -> Array:
+@functools.partial(program, static=2)
+def _resample(replicates: int, memory: int, key: Array, weights: Array) -> Array:
     """Draw as many rows as have weight, from those rows."""
     present, count = jnp.argsort(weights == 0), jnp.count_nonzero(weights)
 
@@ -206,4 +250,5 @@ def _resample(keys: Array, weights: Array) -> Array:
         drawn = present[jax.random.randint(key, weights.shape, 0, count, jnp.int32)]
         return weights * jnp.zeros_like(weights).at[drawn].add(jnp.arange(len(weights)) < count)
 
-    return jax.lax.map(one, keys)
+    keys, needed = jax.random.split(key, replicates), min(8 * weights.nbytes, memory)
+    return map_members(one, keys, member_bytes=needed, memory=memory)

@@ -5,9 +5,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxerm._checks import as_design
+from jaxerm._core.checks import as_design
+from jaxerm._core.result import Result
 from jaxerm._fitting import fit
-from jaxerm._result import Result
 from jaxerm._studies._excess import require_distribution
 from jaxerm.distributions import Distribution
 from jaxerm.losses import Loss

@@ -9,16 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxerm._batching import map_members
-from jaxerm._checks import as_count, as_key, is_traced
-from jaxerm._fitting import ConvergenceWarning
-from jaxerm._fitting.api import fit_one
-from jaxerm._fitting.arguments import read_task
-from jaxerm._numerics import matmul, mean_and_stderr
-from jaxerm._parts import in_parts, on_all_cores
+from jaxerm._core.arithmetic import matmul, mean_and_stderr
+from jaxerm._core.checks import as_count, as_key, is_staged, is_traced
+from jaxerm._fitting import Batch, ConvergenceWarning, Fit, read_call, solve
+from jaxerm._runtime.chunks import map_members, map_parts
+from jaxerm._runtime.compilation import program
+from jaxerm._runtime.machine import machine_of
+from jaxerm._runtime.progress import in_parts
 from jaxerm._studies._guarantees import Constants, applies, constants_of, enclosing_ball, guarantees
 from jaxerm._studies._result import Study
-from jaxerm._studies._samples import draw, padded_rows
+from jaxerm._studies._samples import SIGN_DRAWS, draw, padded_rows
 from jaxerm.distributions import Distribution
 from jaxerm.distributions._base import (
     blank_unless,
@@ -32,6 +32,8 @@ from jaxerm.regularizers import Ball, Regularizer
 
 _POPULATION = -1
 """The member whose weights are the population's own."""
+_HELD_BYTES = 2**27
+"""On a CPU, the samples that are held at once. More would gain nothing."""
 
 
 class _Setting(NamedTuple):
@@ -41,8 +43,6 @@ class _Setting(NamedTuple):
     loss: Loss
     regularizer: Regularizer
     constants: Constants
-    solver: Any
-    tol: Any
     valid: Any
 
 
@@ -112,7 +112,8 @@ def excess_risk(
             "apply. Use a ball and a distribution with bounded features and targets, or a "
             'Lipschitz loss such as "logistic", or pass bounds=False to simulate without them.'
         )
-    setting = _Setting(distribution, loss, regularizer, constants, solver, tol, valid & allowed)
+    setting = _Setting(distribution, loss, regularizer, constants, valid & allowed)
+    options = {"solver": solver, "tol": tol, "max_steps": max_steps, "memory": memory}
     at_defaults = solver is None and tol is None and max_steps is None
 
     @functools.cache
@@ -127,15 +128,7 @@ def excess_risk(
         # which saves compiling a fit for it alone.
         joins = rows is None and at_defaults
         members = np.arange(_POPULATION if joins else 0, replicates, dtype=np.int32)
-        shared, static = (key, setting, np.int32(n)), (rows, max_steps, memory)
-
-        def simulate(part: np.ndarray) -> _Outcome:
-            if rows is None:  # The replicates share one design, and the work on it.
-                return _simulate((shared, part), *static)
-            flags = (False,) * len(jax.tree.leaves(shared)) + (True,)
-            sizes: Any = {"member_bytes": _replicate_bytes(distribution, rows), "memory": memory}
-            return on_all_cores(_simulate, (shared, part), flags, static=static, **sizes)
-
+        simulate = functools.partial(_simulate, key, setting, np.int32(n), rows, options)
         outcomes = in_parts(simulate, members, progress=progress, label=f"n = {n}")
         return _summarize(setting, np.int32(n), outcomes, None if joins else population())
 
@@ -170,53 +163,86 @@ def _as_sizes(sizes: Any) -> list[int]:
     return [int(n) for n in array]
 
 
-def _replicate_bytes(distribution: Distribution, height: int) -> int:
-    d = distribution.dimension
-    numbers = 4 * height * d + 4 * min(height, d) ** 2 + 32 * height + distribution._risk_size()
-    return numbers * distribution._dtype.itemsize
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _simulate(
-    arrays: tuple[tuple[Array, _Setting, Array], Array],
-    rows: int | None,
-    max_steps: int | None,
-    memory: float | None,
+    key: Array, setting: _Setting, n: Any, rows: int | None, options: dict[str, Any], members: Any
 ) -> _Outcome:
-    (key, setting, n), members = arrays
-    distribution, loss, regularizer, constants, solver, tol, _ = setting
-    ball = enclosing_ball(regularizer, constants)
+    """Draw, fit and score these replicates, holding the samples of a few at a time."""
+    distribution, loss, regularizer, _, _ = setting
+    machine, memory = machine_of(distribution), options["memory"]
+    entries = (
+        (1 + SIGN_DRAWS) * distribution._count() if rows is None else rows * distribution.dimension
+    )  # type: ignore[attr-defined]
+    sample_bytes = 2 * entries * distribution._dtype.itemsize
+    held = machine.budget(memory, 2 * sample_bytes) // 2
+    held = (held if machine.cache is None else min(held, _HELD_BYTES)) * machine.devices
 
-    def replicate(member: Array) -> _Outcome:
+    def run(members: Any) -> _Outcome:
+        X, y, counts, sums, probabilities = _draw(rows, memory, key, distribution, n, members)
+        task, batch = read_call(
+            "fit" if rows is None else "fit_batch",
+            X,
+            y,
+            loss,
+            regularizer.map_numbers(
+                lambda number: number[None] if rows is not None and number.ndim else number
+            ),
+            **options,
+        )
+        varying = {"data.weights", *(batch.varying if batch else ())}
+        task = task.with_data(weights=counts).replace(metric_weights=probabilities)
+        return _score(memory, setting, solve(task, Batch(len(members), frozenset(varying))), sums)
+
+    staged = is_staged(key, setting, options["solver"], options["tol"])
+    return map_parts(run, members, max(held // sample_bytes, 1), staged=staged)
+
+
+@functools.partial(program, static=2)
+def _draw(
+    rows: int | None, memory: Any, key: Array, distribution: Distribution, n: Array, members: Array
+) -> tuple[Any, ...]:
+    """Return X, y, the rows' counts, the means of signed rows, and any atoms' probabilities.
+
+    Atoms are shared by the replicates, which differ in their counts alone.
+    """
+    atoms = distribution._atoms() if rows is None and isinstance(distribution, Atoms) else None
+
+    def replicate(member: Array) -> tuple[Any, ...]:
         own_key = jax.random.fold_in(jax.random.fold_in(key, n), member)
         X, y, counts, signs = draw(own_key, distribution, n, rows)
-        typical = None
-        if rows is None and isinstance(distribution, Atoms):
-            typical = jax.lax.stop_gradient(distribution._atoms()[2])
-            counts = jnp.where(member == _POPULATION, distribution._atoms()[2], counts)
-        options: dict[str, Any] = {
-            "solver": solver,
-            "tol": tol,
-            "max_steps": max_steps,
-            "memory": memory,
-        }
-        task = read_task(X, y, loss, regularizer, weights=counts, **options)
-        result = fit_one(task.replace(typical=typical))
+        sums = matmul(signs, X) / n.astype(X.dtype)
+        if atoms is None:
+            return X, y, counts, sums
+        return jnp.where(member == _POPULATION, atoms[2], counts), sums
+
+    entries = 32 * len(atoms[1]) if atoms else (rows or 0) * (4 * distribution.dimension + 32)
+    needed = min(entries * distribution._dtype.itemsize, machine_of().budget(memory))
+    drawn = map_members(replicate, members, member_bytes=needed, memory=memory, spread=True)
+    return (
+        (*drawn, None) if atoms is None else (*atoms[:2], *drawn, jax.lax.stop_gradient(atoms[2]))
+    )
+
+
+@functools.partial(program, static=1)
+def _score(memory: Any, setting: _Setting, fits: Fit, sums: Array) -> _Outcome:
+    distribution, loss, regularizer, constants, _ = setting
+    ball = enclosing_ball(regularizer, constants)
+
+    def replicate(member: tuple[Fit, Array]) -> _Outcome:
+        fit, sums = member
         return _Outcome(
-            risk=distribution._risk(result.theta, result.intercept, loss),
-            penalty=regularizer.penalty(result.theta),
-            train_objective=result.objective,
-            gap=result.gap,
-            converged=result.converged,
-            rademacher=ball.support(matmul(signs, X) / n.astype(X.dtype)).mean(),
+            risk=distribution._risk(fit.theta, fit.intercept, loss),
+            penalty=regularizer.penalty(fit.theta),
+            train_objective=fit.objective,
+            gap=fit.gap,
+            converged=fit.converged,
+            rademacher=ball.support(sums).mean(),
         )
 
-    height = len(jax.eval_shape(lambda: draw(key, distribution, n, rows)).y)
-    size = _replicate_bytes(distribution, height)
-    return map_members(replicate, members, member_bytes=size, memory=memory, spread=True)
+    needed = distribution._risk_size() * distribution._dtype.itemsize
+    return map_members(replicate, (fits, sums), member_bytes=needed, memory=memory, spread=True)
 
 
-@jax.jit
+@program
 def _summarize(
     setting: _Setting, n: Array, outcomes: _Outcome, best: _Outcome | None
 ) -> dict[str, Array]:

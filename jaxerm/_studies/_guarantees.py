@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxerm import bounds
-from jaxerm._numerics import safe_sqrt, times
+from jaxerm._core.arithmetic import safe_sqrt, times
 from jaxerm.distributions import Distribution
-from jaxerm.losses import Loss, MarginLoss
+from jaxerm.losses import Loss
 from jaxerm.regularizers import Ball, L2Ball, Regularizer
 
 
@@ -35,7 +35,7 @@ def constants_of(distribution: Distribution, loss: Loss, regularizer: Regularize
     lam = jnp.zeros_like(R) if l2 is None else l2.min()
     G = loss.lipschitz(jnp.full_like(R, jnp.inf), targets)
     # The loss at θ = 0 bounds the penalty at the minimiser, whatever the sample.
-    reach = 0 * R if isinstance(loss, MarginLoss) else jnp.where(jnp.isinf(targets), 0, targets)
+    reach = 0 * R if loss._classifies else jnp.where(jnp.isinf(targets), 0, targets)
     at_zero = jnp.maximum(loss.phi(reach), loss.phi(-reach))
     D = bounds.penalized_norm(loss_at_zero=at_zero, lam=lam)
     return Constants(G, R, jnp.where((lam > 0) & jnp.isfinite(targets), D, jnp.inf), lam)

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jaxerm._module import static
-from jaxerm._result import Result
+from jaxerm._core.module import static
+from jaxerm._core.result import Result
 
 
 class Study(Result):

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxerm._numerics import vary_together
+from jaxerm._core.control import vary_together
 from jaxerm.distributions import Distribution
 from jaxerm.distributions._finite import Atoms
 

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxerm._checks import as_count
-from jaxerm._module import Requirement
-from jaxerm._numerics import norm, safe_sqrt
+from jaxerm._core.arithmetic import norm, safe_sqrt
+from jaxerm._core.checks import as_count
+from jaxerm._core.module import Requirement
 from jaxerm.bounds._hypotheses import MATRIX, POSITIVE, Range, hypotheses
 
 _QUADRATURE_NODES = 96

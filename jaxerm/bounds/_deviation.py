@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxerm._numerics import norm, safe_sqrt
+from jaxerm._core.arithmetic import norm, safe_sqrt
 from jaxerm.bounds._hypotheses import Range, hypotheses
 
 

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxerm._arrays import to_array
-from jaxerm._checks import cast, is_traced, plain_scalar, require, within
-from jaxerm._module import Requirement
+from jaxerm._core.arrays import to_array
+from jaxerm._core.checks import cast, is_traced, plain_scalar, require, within
+from jaxerm._core.module import Requirement
 
 Formula = Callable[..., Array]
 

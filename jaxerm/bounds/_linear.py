@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxerm._module import Requirement
-from jaxerm._numerics import safe_sqrt
+from jaxerm._core.arithmetic import safe_sqrt
+from jaxerm._core.module import Requirement
 from jaxerm.bounds._hypotheses import POSITIVE, hypotheses
 
 

@@ -5,9 +5,11 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxerm._envelope import with_slope_of
-from jaxerm._module import Requirement
-from jaxerm._numerics import bisect, divide, matmul, norm
+from jaxerm._core.arithmetic import divide, matmul, norm
+from jaxerm._core.danskin import with_slope_of
+from jaxerm._core.module import Requirement
+from jaxerm._core.roots import bisect
+from jaxerm._runtime.linalg import eigh
 from jaxerm.bounds._hypotheses import MATRIX, Range, hypotheses
 
 
@@ -33,7 +35,7 @@ def ball_quadratic_max(A: Array, b: Array, *, D: Array) -> Array:
 
 
 def _unit_ball_max(A: Array, b: Array) -> Array:
-    eigenvalues, basis = jnp.linalg.eigh(lax.stop_gradient(A))
+    eigenvalues, basis = eigh(lax.stop_gradient(A + A.T) / 2)
     slopes = matmul(lax.stop_gradient(b), basis)
     floor = jnp.maximum(eigenvalues[-1], 0)
 

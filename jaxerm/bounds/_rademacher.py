@@ -5,9 +5,9 @@ import math
 import jax.numpy as jnp
 from jax import Array
 
-from jaxerm._checks import within
-from jaxerm._module import Requirement
-from jaxerm._numerics import divide, norm, safe_sqrt
+from jaxerm._core.arithmetic import divide, norm, safe_sqrt
+from jaxerm._core.checks import within
+from jaxerm._core.module import Requirement
 from jaxerm.bounds._hypotheses import COUNT, MATRIX, POSITIVE, Range, hypotheses
 
 _VECTOR = Range(axes=1)

@@ -6,10 +6,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import gammaln
 
-from jaxerm._checks import within
-from jaxerm._envelope import with_implicit_derivative
-from jaxerm._module import Requirement
-from jaxerm._numerics import bisect
+from jaxerm._core.checks import within
+from jaxerm._core.module import Requirement
+from jaxerm._core.roots import bisect, with_implicit_derivative
 from jaxerm.bounds._deviation import hoeffding
 from jaxerm.bounds._hypotheses import Range, hypotheses
 

@@ -17,7 +17,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxerm import losses as _losses
-from jaxerm._checks import is_traced, require, with_dtype, within
+from jaxerm._core.checks import is_traced, require, with_dtype, within
 from jaxerm.bounds._hypotheses import common_floats
 from jaxerm.calibration import _formulas
 from jaxerm.calibration._closed_forms import CLOSED_FORMS

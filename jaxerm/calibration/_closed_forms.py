@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxerm import losses
-from jaxerm._numerics import divide, safe_sqrt
+from jaxerm._core.arithmetic import divide, safe_sqrt
 
 
 class Forms(NamedTuple):

@@ -1,17 +1,15 @@
 """The calibration formulas on checked arguments: closed where known, and numerical otherwise."""
 
-import itertools
 import math
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxerm._envelope import with_implicit_derivative
-from jaxerm._numerics import bisect, divide, epsilon, safe_sqrt, times
+from jaxerm._core.arithmetic import divide, epsilon, safe_sqrt, times
+from jaxerm._core.roots import FAR, bisect, nearest_minimizer, with_implicit_derivative
 from jaxerm.calibration._closed_forms import CLOSED_FORMS, LINE
 from jaxerm.losses import MarginLoss
-from jaxerm.losses._base import FAR
 
 
 def has_falling_tangent(loss: MarginLoss, dtype: DTypeLike) -> Array:
@@ -112,18 +110,13 @@ def _good_score(loss: MarginLoss, eta: Array) -> Array:
     if loss.lines():
         return _best_kink(loss, eta)
     eta = eta + 0 * loss.phi(0 * eta)  # The loss's own numbers may add batch axes.
-    side = -jnp.sign(_slope(loss, eta, 0 * eta))
-
-    def is_past(reach: Array) -> Array:
-        return ~(side * _slope(loss, eta, side * jnp.sinh(reach)) < 0)
-
-    score = side * jnp.sinh(bisect(is_past, 0 * eta, 0 * eta + FAR))
+    score = nearest_minimizer(lambda score: _slope(loss, eta, score), eta)
     return with_implicit_derivative(lambda score: _slope(loss, eta, score), score)
 
 
 def _best_kink(loss: MarginLoss, eta: Array) -> Array:
     """Minimise a piecewise-linear risk among 0 and its kinks, preferring a score near 0."""
-    kinks = [divide(b0 - b1, a1 - a0) for (a0, b0), (a1, b1) in itertools.pairwise(loss.lines())]
+    kinks = loss.corners()
     scores = jnp.stack(jnp.broadcast_arrays(0 * eta, *kinks, *(-kink for kink in kinks)))
     risks = conditional_risk(loss, eta, scores)
     tied = risks <= risks.min(0) * (1 + 4 * epsilon(eta))

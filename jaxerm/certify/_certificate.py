@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxerm._batching import map_members
-from jaxerm._checks import (
+from jaxerm._core.arithmetic import divide, matmul, norm, safe_sqrt
+from jaxerm._core.checks import (
     as_design,
     as_shaped,
     cast,
@@ -20,10 +20,10 @@ from jaxerm._checks import (
     require,
     within,
 )
-from jaxerm._module import static
-from jaxerm._numerics import divide, matmul, norm, safe_sqrt
-from jaxerm._predictors import read_predictor
-from jaxerm._result import Result
+from jaxerm._core.module import static
+from jaxerm._core.predictors import read_predictor
+from jaxerm._core.result import Result
+from jaxerm._runtime.chunks import map_members
 from jaxerm.losses import ZeroOne
 
 INDEPENDENT_ROWS = "The rows are independent draws from the population."

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxerm._checks import as_count, is_traced, require, within
-from jaxerm._module import Requirement
+from jaxerm._core.checks import as_count, is_traced, require, within
+from jaxerm._core.module import Requirement
 from jaxerm.certify._certificate import (
     INDEPENDENT_ROWS,
     Certificate,

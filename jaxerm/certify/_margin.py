@@ -7,9 +7,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxerm import bounds
-from jaxerm._checks import require
 from jaxerm._complexity import rademacher
-from jaxerm._numerics import norm
+from jaxerm._core.arithmetic import norm
+from jaxerm._core.checks import require
 from jaxerm.certify._certificate import (
     FIXED_FEATURES,
     INDEPENDENT_ROWS,

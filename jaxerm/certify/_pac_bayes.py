@@ -9,8 +9,9 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.special import ndtr
 
-from jaxerm._checks import as_shaped, require, within
-from jaxerm._numerics import bisect, divide, norm
+from jaxerm._core.arithmetic import divide, norm
+from jaxerm._core.checks import as_shaped, require, within
+from jaxerm._core.roots import bisect
 from jaxerm.bounds._hypotheses import Range, hypotheses
 from jaxerm.certify._certificate import (
     FIXED_FEATURES,

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxerm._module import Module, Requirement
+from jaxerm._core.module import Module, Requirement
 from jaxerm.classes._signs import Signs
 from jaxerm.regularizers import Ball
 

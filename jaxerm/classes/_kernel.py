@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxerm._checks import within
-from jaxerm._module import Requirement, static
-from jaxerm._numerics import safe_sqrt, times
+from jaxerm._core.arithmetic import safe_sqrt, times
+from jaxerm._core.checks import within
+from jaxerm._core.module import Requirement, static
 from jaxerm.classes._base import Extent, FunctionClass, single_numbers
 from jaxerm.classes._signs import Signs
 

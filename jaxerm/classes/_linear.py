@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxerm import bounds
-from jaxerm._checks import as_count, within
-from jaxerm._module import Requirement, static
-from jaxerm._numerics import divide, matmul, norm, safe_sqrt, times
+from jaxerm._core.arithmetic import divide, matmul, norm, safe_sqrt, times
+from jaxerm._core.checks import as_count, within
+from jaxerm._core.module import Requirement, static
+from jaxerm._runtime.linalg import eigh
 from jaxerm.classes._base import Extent, SupportClass, ball_requirements, single_numbers
 from jaxerm.regularizers import Ball, L1L2Ball
 
@@ -113,4 +114,4 @@ def _linear_extent(function_class: SupportClass, ball: Ball, X: Array) -> Extent
 def _operator_norm(X: Array) -> Array:
     unit = lax.stop_gradient(jnp.abs(X).max())
     tall = divide(X if len(X) >= X.shape[1] else X.T, unit)
-    return unit * safe_sqrt(jnp.linalg.eigvalsh(matmul(tall.T, tall))[-1])
+    return unit * safe_sqrt(eigh(matmul(tall.T, tall))[0][-1])

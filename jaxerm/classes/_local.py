@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxerm import bounds
-from jaxerm._checks import within
-from jaxerm._envelope import with_slope_of
-from jaxerm._linalg import eigh, qr
-from jaxerm._module import Requirement
-from jaxerm._numerics import bisect, divide, matmul, safe_sqrt
+from jaxerm._core.arithmetic import divide, matmul, safe_sqrt
+from jaxerm._core.checks import within
+from jaxerm._core.danskin import with_slope_of
+from jaxerm._core.module import Requirement
+from jaxerm._core.roots import bisect
+from jaxerm._runtime.linalg import eigh, qr
 from jaxerm.classes._base import Extent, FunctionClass, single_numbers
 from jaxerm.classes._signs import Signs
 
@@ -27,7 +28,7 @@ def in_row_space(X: Array) -> Array:
 def second_moments(X: Array) -> Array:
     """Return the eigenvalues of XᵀX/n, less some zeros if X is wide, in rising order."""
     X = in_row_space(X)
-    return jnp.maximum(jnp.linalg.eigvalsh(matmul(X.T, X) / len(X)), 0)
+    return jnp.maximum(eigh(matmul(X.T, X) / len(X))[0], 0)
 
 
 class Local(FunctionClass):

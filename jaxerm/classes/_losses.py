@@ -10,9 +10,9 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jaxerm import bounds, losses
-from jaxerm._checks import label_requirement, namespace, within
-from jaxerm._module import Module, Requirement, static
-from jaxerm._numerics import matmul, norm
+from jaxerm._core.arithmetic import matmul, norm
+from jaxerm._core.checks import namespace, within
+from jaxerm._core.module import Module, Requirement, static
 from jaxerm.classes._base import (
     Extent,
     FunctionClass,
@@ -33,7 +33,7 @@ def _loss_requirements(loss: Any) -> list[Requirement]:
 def _target_requirements(owner: Any, y: Any) -> list[Requirement]:
     if y is None:
         raise ValueError(f"{type(owner).__name__} needs y: call rademacher(key, the_class, X, y).")
-    return [label_requirement(y)] if isinstance(owner.loss, losses.MarginLoss) else []
+    return [owner.loss._target_requirement(y)] if owner.loss._classifies else []
 
 
 class LossClass(Searched):

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxerm._module import Requirement
+from jaxerm._core.module import Requirement
 from jaxerm.classes._base import Extent, FunctionClass
 from jaxerm.classes._signs import Signs
 

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxerm._checks import as_count
-from jaxerm._envelope import with_slope_of
-from jaxerm._module import Requirement, static
-from jaxerm._numerics import divide, norm, select, vary_together
+from jaxerm._core.arithmetic import divide, norm
+from jaxerm._core.checks import as_count
+from jaxerm._core.control import select, vary_together
+from jaxerm._core.danskin import with_slope_of
+from jaxerm._core.module import Requirement, static
 from jaxerm.classes._base import FunctionClass
 from jaxerm.classes._signs import Signs
 from jaxerm.regularizers import Ball

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxerm._module import Module, static
-from jaxerm._numerics import matmul
+from jaxerm._core.arithmetic import matmul
+from jaxerm._core.module import Module, static
 
 _RADIX_BITS = 4
 """The transform is a few products with Hadamard matrices of at most 2⁴ rows."""

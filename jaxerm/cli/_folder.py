@@ -16,6 +16,7 @@ from matplotlib.figure import Figure
 from tqdm import tqdm
 
 from jaxerm import io
+from jaxerm._runtime.machine import machine_of
 from jaxerm.cli import _hosts
 from jaxerm.io._records import versions
 
@@ -134,7 +135,7 @@ def _try_to_restore(path: Path) -> io.Record | None:
 
 def _is_from_here(record: io.Record) -> bool:
     """Other versions or another kind of device may give other numbers, which must not mix."""
-    return record.versions == versions() and record.device["platform"] == jax.default_backend()
+    return record.versions == versions() and record.device["platform"] == machine_of().platform
 
 
 def _lock(folder: Path, stack: contextlib.ExitStack) -> None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxerm import io, losses
-from jaxerm._checks import require
+from jaxerm._core.checks import require
 from jaxerm.cli import _hosts
 from jaxerm.cli._parser import MARGIN_LOSSES, READING, REGRESSION_LOSSES
 
@@ -35,7 +35,7 @@ def read_inputs(args: argparse.Namespace, default_for_numbers: str | None) -> In
     """Read the data and say what was read. Without a default for numbers, only classes will do."""
     task = None if default_for_numbers else "classification"
     if args.loss is not None:
-        is_margin = isinstance(parse_loss(args.loss)[0], losses.MarginLoss)
+        is_margin = parse_loss(args.loss)[0]._classifies
         if task and not is_margin:
             raise ValueError(f"This command needs a classification loss: {MARGIN_LOSSES}.")
         task = "classification" if is_margin else "regression"

@@ -12,6 +12,7 @@ import jax
 from tqdm import tqdm
 
 import jaxerm
+from jaxerm._runtime.machine import machine_of
 from jaxerm.cli import _hosts
 from jaxerm.cli._cache import compilation_cache
 
@@ -25,7 +26,7 @@ def execute(args: argparse.Namespace) -> int:
             _hosts.join(args)
             _arrange_output(stack)
             stack.enter_context(compilation_cache(not args.no_cache))
-            args.dtype = args.dtype or ("float32" if jax.default_backend() == "tpu" else "float64")
+            args.dtype = args.dtype or ("float64" if machine_of().float64 else "float32")
             stack.enter_context(jax.enable_x64(args.dtype == "float64"))
             importlib.import_module(f"jaxerm.cli._{args.command}").run(args)
         except BrokenPipeError:

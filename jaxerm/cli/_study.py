@@ -12,7 +12,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import jaxerm as je
-from jaxerm._result import format_table
+from jaxerm._core.result import format_table
 from jaxerm.cli._folder import Folder
 from jaxerm.cli._inputs import describe, read_inputs, standardize
 

@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import jaxerm as je
-from jaxerm._result import format_table
+from jaxerm._core.result import format_table
 from jaxerm.cli._folder import Folder
 from jaxerm.cli._inputs import describe, read_inputs, standardize
 
@@ -89,7 +89,7 @@ def _default_ends(X: np.ndarray, y: np.ndarray, loss: Any, penalty: str) -> tupl
     if not slope > 0:
         raise ValueError("No feature improves on a constant, so there is no path. Set --range.")
     if penalty == "l2":  # θ is about slope/λ there, and scores should be on the labels' scale.
-        high = 100 * slope / (1 if isinstance(loss, je.losses.MarginLoss) else float(y.std()))
+        high = 100 * slope / (1 if loss._classifies else float(y.std()))
         return high * 1e-6, high
     high = slope if penalty == "l1" else 2 * slope
     return high * (1e-4 if X.shape[0] > X.shape[1] else 1e-2), high

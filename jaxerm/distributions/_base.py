@@ -12,16 +12,15 @@ import numpy as np
 from jax import Array
 
 from jaxerm import losses
-from jaxerm._arrays import to_array
-from jaxerm._batching import map_members
-from jaxerm._checks import as_count, as_key, cast, finite, is_traced, require, with_dtype
+from jaxerm._core.arithmetic import epsilon
+from jaxerm._core.arrays import to_array
+from jaxerm._core.checks import as_count, as_key, cast, finite, is_traced, require, with_dtype
+from jaxerm._core.module import Module, Requirement
+from jaxerm._core.predictors import read_predictor
 from jaxerm._fitting import ConvergenceWarning
-from jaxerm._fitting.free_directions import never_levels_off
-from jaxerm._module import Module, Requirement
-from jaxerm._numerics import epsilon
-from jaxerm._predictors import read_predictor
+from jaxerm._runtime.chunks import map_members
 from jaxerm.distributions._optimum import Optimum, minimize_smooth
-from jaxerm.losses import Loss, MarginLoss
+from jaxerm.losses import Loss
 from jaxerm.losses._base import convexity_requirements
 from jaxerm.regularizers import Regularizer
 from jaxerm.regularizers._penalties import NoPenalty
@@ -133,7 +132,7 @@ class Distribution(Module):
         best = minimize_smooth(risk_at, regularizer, zero, intercept, self._whitened)
         separated = jnp.any(regularizer.unrestrained()) & (best.risk < 64 * epsilon(zero))
         return best.replace(
-            converged=best.converged & ~(separated & never_levels_off(loss, zero[0]))
+            converged=best.converged & ~(separated & loss._strictly_decreasing(zero[0]))
         )
 
     def _whitened(self, gradient: Array) -> Array:
@@ -162,7 +161,7 @@ class Distribution(Module):
 
     def _bayes_arguments(self, loss: Loss) -> tuple[Any, ...]:
         """Prepare what `_bayes_risk` needs from the host, or refuse the loss."""
-        if not isinstance(loss, MarginLoss):
+        if not loss._classifies:
             raise ValueError(
                 f"The Bayes risk of {type(self).__name__} needs a margin loss, but loss is "
                 f"{type(loss).__name__}."

@@ -9,20 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxerm._arrays import check_dense_size
-from jaxerm._checks import (
+from jaxerm._core.arithmetic import divide, matmul, norm
+from jaxerm._core.arrays import check_dense_size
+from jaxerm._core.checks import (
     as_count,
     as_design,
     as_shaped,
     finite,
     is_traced,
-    label_requirement,
     weight_requirements,
     within,
 )
+from jaxerm._core.module import Requirement, static
 from jaxerm._fitting import fit
-from jaxerm._module import Requirement, static
-from jaxerm._numerics import divide, matmul, norm
 from jaxerm.calibration import optimal_risk
 from jaxerm.distributions._base import (
     Distribution,
@@ -30,7 +29,7 @@ from jaxerm.distributions._base import (
     signs,
 )
 from jaxerm.distributions._optimum import Optimum, best_constant
-from jaxerm.losses import Loss, MarginLoss
+from jaxerm.losses import Loss
 from jaxerm.regularizers import Regularizer
 
 
@@ -74,7 +73,7 @@ class Atoms(Distribution):
     def _bayes_risk(self, loss: Any, *arguments: Any) -> Array:
         (groups,) = arguments  # Atoms with the same row share a group, and so a score.
         _, y, probabilities = self._atoms()
-        if isinstance(loss, MarginLoss):
+        if loss._classifies:
             mass = jax.ops.segment_sum(probabilities, groups, len(y))
             positive = jax.ops.segment_sum(jnp.where(y == 1, probabilities, 0), groups, len(y))
             return jnp.sum(mass * optimal_risk(loss, divide(positive, mass)))
@@ -127,7 +126,7 @@ class Empirical(Atoms):
         return as_design(self.X).dtype
 
     def _loss_requirements(self, loss: Loss) -> Iterable[Requirement]:
-        return [label_requirement(self.y)] if isinstance(loss, MarginLoss) else []
+        return [loss._target_requirement(self.y)]
 
     def _atoms(self) -> tuple[Array, Array, Array]:
         weights = jnp.ones_like(self.y) if self.weights is None else self.weights

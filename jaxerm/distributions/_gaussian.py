@@ -12,9 +12,9 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
-from jaxerm._checks import as_design, cast, finite, is_traced, namespace, within
-from jaxerm._module import Requirement, static
-from jaxerm._numerics import divide, epsilon, matmul, norm
+from jaxerm._core.arithmetic import divide, epsilon, matmul, norm
+from jaxerm._core.checks import as_design, cast, finite, is_traced, namespace, within
+from jaxerm._core.module import Requirement, static
 from jaxerm.calibration import optimal_risk
 from jaxerm.distributions._base import (
     Distribution,
@@ -281,7 +281,7 @@ class GaussianRegression(_Design):
         return [*super().requirements(), within("noise", self.noise, 0)]
 
     def _loss_requirements(self, loss: Loss) -> Iterable[Requirement]:
-        if isinstance(loss, MarginLoss):
+        if loss._classifies:
             raise ValueError(
                 f"GaussianRegression has real targets, but {type(loss).__name__} is a margin "
                 'loss. Pass a regression loss, such as "square".'

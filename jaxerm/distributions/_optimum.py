@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxerm._numerics import bisect, epsilon, loop, norm, select
-from jaxerm._result import Result
-from jaxerm.losses._base import FAR
+from jaxerm._core.arithmetic import epsilon, norm
+from jaxerm._core.control import loop, select
+from jaxerm._core.result import Result
+from jaxerm._core.roots import nearest_minimizer
 from jaxerm.regularizers import Regularizer
+from jaxerm.solvers._fista import Momentum, fista_step
 
 _MAX_STEPS = 20_000
 
@@ -46,17 +48,14 @@ def best_constant(total: Callable[[Array], Array], like: Array, unit: Any = 1) -
     The search covers sizes from 1e-9 to 1e9 times `unit`.
     """
     unit = jax.lax.stop_gradient(jnp.where(unit > 0, unit, 1))
-    far = jnp.full_like(like, FAR)
-    return unit * jnp.sinh(bisect(lambda t: jax.grad(total)(unit * jnp.sinh(t)) >= 0, -far, far))
+    return unit * nearest_minimizer(lambda level: jax.grad(total)(unit * level), like)
 
 
 class _State(NamedTuple):
     """Points hold θ and then the intercept."""
 
     point: Array
-    ahead: Array
-    momentum: Array
-    step: Array
+    momentum: Momentum
     gap: Array
     done: Array
     tries: Array
@@ -85,33 +84,34 @@ def minimize_smooth(
         gap, share = regularizer.fenchel_gap(point[:-1], -slope[:-1])
         return jnp.maximum(gap + (1 - share) * risk, 0)
 
+    def linearize(point: Array) -> tuple[Array, Callable[[Array], Array]]:
+        slope = evaluate(point)[1]
+        return slope, lambda step: jnp.sum((evaluate(point + step)[1] - slope) * step)
+
+    def prox(point: Array, step: Array) -> Array:
+        return point.at[:-1].set(regularizer.prox(point[:-1], step))
+
     def advance(state: _State) -> _State:
-        slope_ahead = evaluate(state.ahead)[1]
-        target = state.ahead - state.step * slope_ahead
-        point = target.at[:-1].set(regularizer.prox(target[:-1], state.step))
+        point, momentum = fista_step(state.point, state.momentum, linearize, prox)
         risk, slope = evaluate(point)
-        move, stride = point - state.ahead, point - state.point
-        # The descent condition, on gradients: values would cancel near the optimum.
-        short_enough = 2 * state.step * jnp.sum((slope - slope_ahead) * move) <= jnp.sum(move**2)
-
-        gap = gap_at(point, risk, slope)
-        wanted = tolerance * (risk + regularizer.penalty(point[:-1])) + rounding
-        flat = norm(move / state.step) * norm(point) <= wanted
-        # Along a feature of small scale the gradient is small however far the optimum is.
-        flat &= norm(whiten(move[:-1] / state.step)) <= epsilon(zero) ** 0.5 * steepness + wanted
-        done = ((gap <= wanted) | (jnp.any(free) & flat)) & (jnp.abs(slope[-1]) <= wanted)
-
-        old = jnp.where(jnp.sum(move * stride) < 0, 1, state.momentum)
-        new = (1 + jnp.sqrt(1 + 4 * old * old)) / 2
-        moved = _State(
-            point, point + (old - 1) / new * stride, new, 1.1 * state.step, gap, done, state.tries
+        gap, mapping = (
+            gap_at(point, risk, slope),
+            (point - state.momentum.ahead) * momentum.stiffness,
         )
-        ahead = jnp.where(jnp.isfinite(slope_ahead).all(), state.ahead, state.point)
-        retry = state._replace(ahead=ahead, step=state.step / 2)
-        return select(short_enough, moved, retry)._replace(tries=state.tries + 1)
+        wanted = tolerance * (risk + regularizer.penalty(point[:-1])) + rounding
+        flat = norm(mapping) * norm(point) <= wanted
+        # Along a feature of small scale the gradient is small however far the optimum is.
+        flat &= norm(whiten(mapping[:-1])) <= epsilon(zero) ** 0.5 * steepness + wanted
+        done = ((gap <= wanted) | (jnp.any(free) & flat)) & (jnp.abs(slope[-1]) <= wanted)
+        moved = _State(point, momentum, gap, done, state.tries)
+        # Momentum may carry the point to where the risk overflows.
+        restart = state._replace(momentum=Momentum(state.point, origin, state.momentum.stiffness))
+        return select(jnp.isfinite(momentum.stiffness), moved, restart)._replace(
+            tries=state.tries + 1
+        )
 
     first = jnp.append(zero, origin)
-    start = _State(first, first, origin + 1, origin + 1, origin + jnp.inf, origin > 0, jnp.int32(0))
+    start = _State(first, Momentum.at(first), origin + jnp.inf, origin > 0, jnp.int32(0))
     end = loop(lambda state: ~state.done & (state.tries < _MAX_STEPS), advance, start)
     point, gap = _without_derivative(end.point), end.gap
     theta = point[:-1]

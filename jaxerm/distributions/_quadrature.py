@@ -4,7 +4,6 @@ The panels' ends move with the law's parameters, so autodiff supplies the bounda
 Leibniz's rule: the 0-1 risk gets its gradient, and the hinge risk its curvature.
 """
 
-import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxerm._numerics import divide
 from jaxerm.losses import Loss
 
 Integrand = Callable[[Array], Array]
@@ -35,8 +33,8 @@ def loss_knots(loss: Loss, dtype: Any) -> Array:
     whatever its `knots()` method lists.
     """
     knots = [-1.0, 0.0, 1.0, *TAILS[np.abs(TAILS) > 2].tolist(), *loss.knots()]
-    if lines := loss.lines():
-        knots += [divide(b0 - b1, a1 - a0) for (a0, b0), (a1, b1) in itertools.pairwise(lines)]
+    if loss.lines():
+        knots += loss.corners()
     else:
         knots += [knot for c in jax.tree.leaves(loss) for knot in (c, -c, 1 - c)]
     return jnp.concatenate([jnp.ravel(jnp.asarray(knot, dtype)) for knot in knots])

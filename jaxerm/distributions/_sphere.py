@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxerm._checks import finite, within
-from jaxerm._module import Requirement
-from jaxerm._numerics import norm
+from jaxerm._core.arithmetic import norm
+from jaxerm._core.checks import finite, within
+from jaxerm._core.module import Requirement
 from jaxerm.calibration import optimal_risk
 from jaxerm.distributions._base import (
     Distribution,

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 import pandas as pd
 
-from jaxerm._arrays import check_dense_size
+from jaxerm._core.arrays import check_dense_size
 from jaxerm.io import _cells
 from jaxerm.io._options import Options, listing
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jaxerm._arrays import check_dense_size
+from jaxerm._core.arrays import check_dense_size
 from jaxerm.io._cells import clean, is_missing, is_number, key, to_number
 from jaxerm.io._options import Options, listing
 

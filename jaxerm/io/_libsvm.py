@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxerm._arrays import check_dense_size
+from jaxerm._core.arrays import check_dense_size
 from jaxerm.io._cells import clean, is_number
 from jaxerm.io._options import Options, Parsed, find_columns
 

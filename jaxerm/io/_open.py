@@ -9,7 +9,7 @@ import re
 import zlib
 from pathlib import Path
 
-from jaxerm._arrays import check_dense_size
+from jaxerm._core.arrays import check_dense_size
 from jaxerm.io._options import Options
 
 _COMPRESSED = {rb"\x1f\x8b": gzip, rb"BZh\d1AY&SY": bz2, rb"\xfd7zXZ": lzma}

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 import jaxerm
-from jaxerm._module import Module
+from jaxerm._core.module import Module
 from jaxerm.io._write import PathLike, write_atomically
 
 FORMAT_VERSION = 1

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 
-from jaxerm.losses._base import Loss, MarginLoss, RegressionLoss
+from jaxerm.losses._base import PROVED_CONVEX, Loss, MarginLoss, RegressionLoss
 from jaxerm.losses._margin import (
     Exponential,
     Hinge,
@@ -49,6 +49,7 @@ BY_NAME: dict[str, type[Loss]] = {
     )
 }
 """The built-in losses under their snake_case names."""
+PROVED_CONVEX.update(BY_NAME.values())
 
 
 def get(loss: str | Loss) -> Loss:

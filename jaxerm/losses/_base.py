@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -12,13 +12,16 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxerm._module import Module, Requirement
-from jaxerm._numerics import as_float, bisect, divide
+from jaxerm._core.arithmetic import as_float, divide, scaled
+from jaxerm._core.checks import finite, label_requirement
+from jaxerm._core.module import Module, Requirement
+from jaxerm._core.roots import FAR, nearest_minimizer
 
 Lines = Sequence[tuple[Any, Any]]
+Mean = Callable[[Array], Array]
 
-FAR = 21.0
-"""Numerical defaults explore |u| up to sinh(21), about 7e8."""
+SATURATED_MARGIN = 40.0
+"""A margin beyond which a loss that levels off has done so, as far as float64 shows."""
 
 
 class Loss(Module):
@@ -49,6 +52,10 @@ class Loss(Module):
         """
         return ()
 
+    def corners(self) -> Sequence[Any]:
+        """List the u where each of the `lines` meets the next."""
+        return [divide(b0 - b1, a1 - a0) for (a0, b0), (a1, b1) in itertools.pairwise(self.lines())]
+
     def knots(self) -> Sequence[Any]:
         """List any u where a smooth loss's curvature jumps, for the distributions' quadrature."""
         return ()
@@ -62,9 +69,7 @@ class Loss(Module):
         """Evaluate the profile, elementwise."""
         if not self.lines():
             raise NotImplementedError(f"{type(self).__name__} must define `phi` or `lines`.")
-        values = [
-            offset if _is_zero(slope) else slope * u + offset for slope, offset in self.lines()
-        ]
+        values = [scaled(slope, u) + offset for slope, offset in self.lines()]
         return functools.reduce(jnp.maximum, values)
 
     def phi_prime(self, u: Array) -> Array:
@@ -93,10 +98,7 @@ class Loss(Module):
     def phi_conjugate(self, s: Array) -> Array:
         """Evaluate sup_u su - phi(u) for s within `slope_range`."""
         if lines := self.lines():
-            chords = [
-                -b0 - (s - a0) * divide(b1 - b0, a1 - a0)
-                for (a0, b0), (a1, b1) in itertools.pairwise(lines)
-            ]
+            chords = [(s - a) * at - b for (a, b), at in zip(lines, self.corners(), strict=False)]
             return functools.reduce(jnp.maximum, chords)
         u = self._where_slope_is(s)
         # Where the search ran out before the slope did, the supremum is not known.
@@ -105,12 +107,7 @@ class Loss(Module):
 
     def _where_slope_is(self, s: Array) -> Array:
         """Find the u nearest to zero with phi'(u) = s, or a far one if there is none."""
-        side = jnp.where(self.phi_prime(jnp.zeros_like(s)) > s, -1, 1).astype(s.dtype)
-
-        def is_past(t: Array) -> Array:
-            return ~(side * self.phi_prime(side * jnp.sinh(t)) < side * s)
-
-        return side * jnp.sinh(bisect(is_past, 0 * s, 0 * s + FAR))
+        return nearest_minimizer(lambda u: self.phi_prime(u) - s, s + 0 * self.phi(0 * s))
 
     def chart(self, y: Array) -> tuple[Any, Any]:
         """Return (sign, shift) such that u = sign * score - shift."""
@@ -123,7 +120,7 @@ class Loss(Module):
     def _argument(self, y: ArrayLike, score: ArrayLike) -> tuple[Any, Array]:
         score = as_float(score)
         sign, shift = self.chart(jnp.asarray(y, jnp.result_type(jnp.asarray(y), score)))
-        if isinstance(self, MarginLoss):
+        if isinstance(sign, Array):
             sign = sign.astype(score.dtype)
         return sign, sign * score - shift
 
@@ -185,10 +182,53 @@ class Loss(Module):
         local = jnp.maximum(self.phi(-end), self.phi(end)) - lowest
         return jnp.where(jnp.isinf(reach), jnp.inf, local)
 
+    # What fitting asks of a loss. Subclasses of `MarginLoss` and `RegressionLoss` inherit it all.
+
+    _classifies: ClassVar[bool] = False
+    """Whether the targets are class labels."""
+
+    def _target_requirement(self, y: Any) -> Requirement:
+        """Require valid targets, along the last axis."""
+        return finite("y", y)
+
+    def _best_constant(self, sign: Array, shift: Array, mean: Mean) -> Array:
+        """Return the one score that minimises `mean` of the loss. Unused rows have sign 0."""
+        zero = jnp.zeros((), shift.dtype)
+
+        def slope(level: Array) -> Array:
+            return mean(sign * self.phi_prime(sign * level - shift))
+
+        if self.quadratic:
+            return -slope(zero) / self.phi_second(zero)
+        beyond = SATURATED_MARGIN if self._classifies else 0
+        return nearest_minimizer(slope, zero, lambda side: jnp.max(side * shift) + beyond)
+
+    def _dual_feasible(self, slopes: Array, sign: Array, mean: Mean | None) -> Array:
+        """Move slopes into the conjugate's domain and, given a `mean`, orthogonal to an intercept.
+
+        The domain is an interval around 0, so the heavier side can always be scaled down.
+        """
+        slopes = self.nearest_slope(slopes)
+        if mean is None:
+            return slopes
+        signed = sign * slopes
+        up, down = mean(jnp.maximum(signed, 0)), mean(jnp.maximum(-signed, 0))
+        heavier = jnp.where(signed > 0, up, down)
+        return slopes * divide(jnp.minimum(up, down), heavier)
+
+    def _strictly_decreasing(self, like: Array) -> Any:
+        """Tell whether a larger u always lowers the loss; a plain False where that is certain."""
+        possible = self._classifies and self.smooth and not self.quadratic
+        return possible and self.phi_prime(jnp.full_like(like, SATURATED_MARGIN)) < 0
+
+
+PROVED_CONVEX: set[type[Loss]] = set()
+"""The built-in losses, which need no probe. Their subclasses do."""
+
 
 def convexity_requirements(loss: Loss) -> list[Requirement]:
     """Probe a user's loss for the convexity on which gaps and calibration rest."""
-    if type(loss).__module__.startswith(f"{__package__}."):
+    if type(loss) in PROVED_CONVEX:
         return []
     name = type(loss).__name__
     with jax.ensure_compile_time_eval():
@@ -196,9 +236,8 @@ def convexity_requirements(loss: Loss) -> list[Requirement]:
             wanted = "convex, and its slope falls somewhere"
             return [Requirement(name, None, _slope_rises(loss), wanted)]
         pairs = list(itertools.pairwise(loss.lines()))
-        corners = [divide(b0 - b1, a1 - a0) for (a0, b0), (a1, b1) in pairs]
         tests = [a0 < a1 for (a0, _), (a1, _) in pairs]
-        tests += [c0 <= c1 + 1e-6 * jnp.abs(c1) for c0, c1 in itertools.pairwise(corners)]
+        tests += [c0 <= c1 + 1e-6 * jnp.abs(c1) for c0, c1 in itertools.pairwise(loss.corners())]
         holds = functools.reduce(operator.and_, tests, len(pairs) > 0)
     wanted = "made of two or more `lines` in order of rising slope, each of which touches the loss"
     return [Requirement(name, None, holds, wanted)]
@@ -213,16 +252,16 @@ def _slope_rises(loss: Loss) -> Array:
     return ~jnp.any(slopes < highest - 1e-4 * (jnp.abs(highest) + jnp.abs(slopes[128])))
 
 
-def _is_zero(slope: Any) -> bool:
-    """Spot a flat line, so that it stays flat at u = inf."""
-    return isinstance(slope, int | float) and slope == 0
-
-
 class MarginLoss(Loss):
     """A classification loss phi(y * score), for labels -1/+1, 0/1 or booleans.
 
     Any other label gives NaN.
     """
+
+    _classifies: ClassVar[bool] = True
+
+    def _target_requirement(self, y: Any) -> Requirement:
+        return label_requirement(y)
 
     def chart(self, y: Array) -> tuple[Any, Any]:
         return jnp.where((y == 1) | (y == -1), y, jnp.where(y == 0, y - 1, y * jnp.nan)), 0

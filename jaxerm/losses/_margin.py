@@ -8,10 +8,10 @@ from jax import Array
 from jax.scipy.special import xlog1py, xlogy
 from jax.typing import ArrayLike
 
-from jaxerm._checks import within
-from jaxerm._module import Requirement
-from jaxerm._numerics import as_float
-from jaxerm.losses._base import Lines, MarginLoss
+from jaxerm._core.arithmetic import as_float
+from jaxerm._core.checks import within
+from jaxerm._core.module import Requirement
+from jaxerm.losses._base import SATURATED_MARGIN, Lines, MarginLoss, Mean
 
 
 class Quadratic(MarginLoss):
@@ -51,6 +51,10 @@ class Logistic(MarginLoss):
 
     def phi_conjugate(self, s: Array) -> Array:
         return xlogy(-s, -s) + xlog1py(1 + s, s)
+
+    def _best_constant(self, sign: Array, shift: Array, mean: Mean) -> Array:
+        odds = jnp.log(mean(sign > 0)) - jnp.log(mean(sign < 0))
+        return jnp.clip(odds, -SATURATED_MARGIN, SATURATED_MARGIN)
 
 
 class Hinge(MarginLoss):

@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 from jax import Array
 
-from jaxerm._checks import within
-from jaxerm._module import Requirement
+from jaxerm._core.checks import within
+from jaxerm._core.module import Requirement
 from jaxerm.losses._base import Lines, RegressionLoss
 
 

@@ -4,18 +4,21 @@ import dataclasses
 import functools
 import math
 import numbers
+import operator
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxerm._checks import within
-from jaxerm._module import Requirement, static
-from jaxerm._numerics import as_float, bisect, divide, falling_root, norm, soft_threshold, times
-from jaxerm.regularizers._base import Regularizer, Terms
+from jaxerm._core.arithmetic import as_float, divide, norm, soft_threshold, times
+from jaxerm._core.checks import within
+from jaxerm._core.module import Requirement, static
+from jaxerm._core.roots import bisect, falling_root
+from jaxerm.regularizers._base import Regularizer
 from jaxerm.regularizers._projections import project_lp, shrink_into
+from jaxerm.regularizers._terms import Terms
 
 
 class Ball(Regularizer):
@@ -47,6 +50,9 @@ class Ball(Regularizer):
     def prox(self, v: Array, step: ArrayLike) -> Array:
         return self.project(v)
 
+    def _scaled(self, factor: Any) -> Self:
+        return self
+
     def retract(self, theta: Array) -> Array:
         for p, radius in self.terms().limits:
             theta = shrink_into(theta, p, radius)
@@ -58,7 +64,7 @@ class Ball(Regularizer):
         return gap, jnp.where(free & jnp.any(v != 0), 0, 1).astype(v.dtype)
 
     def unrestrained(self) -> Any:
-        return functools.reduce(jnp.logical_and, [jnp.isinf(r) for _, r in self.terms().limits])
+        return functools.reduce(operator.and_, [r == math.inf for _, r in self.terms().limits])
 
 
 class L2Ball(Ball):

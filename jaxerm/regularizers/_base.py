@@ -1,30 +1,27 @@
 """What solvers, gaps and derivatives need to know of a regularizer."""
 
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Self
 
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxerm._module import Module
-
-
-class Terms(NamedTuple):
-    """A regularizer spelt out as l1·|θ| + l2·θ²/2 subject to norm limits. None means absent."""
-
-    l1: Any = None
-    l2: Any = None
-    limits: tuple[tuple[float, Any], ...] = ()
-    """Pairs (p, radius), each asking that ‖θ‖_p <= radius."""
+from jaxerm._core.module import Module
+from jaxerm.regularizers._model import RegularizerModel
+from jaxerm.regularizers._terms import Terms, TermsModel
 
 
 class Regularizer(Module):
-    """A convex penalty on θ, or a convex set that θ must lie in."""
+    """A convex penalty on θ, or a convex set that θ must lie in.
+
+    To write a separable one of your own, set `separable` and define `penalty`, `prox`, `retract`,
+    `fenchel_gap` and `unrestrained`. The penalty must be non-negative.
+    """
 
     separable: ClassVar[bool]
     """Whether it is a sum over the features, whose numbers may then be given per feature."""
 
     def terms(self) -> Terms:
-        """Spell the regularizer out for the second-order solver and the derivative rule."""
+        """Spell the regularizer out. Without this it is fitted by `ProjectedGradient`."""
         raise NotImplementedError
 
     def penalty(self, theta: Array) -> Array:
@@ -50,5 +47,20 @@ class Regularizer(Module):
     @property
     def isotropic(self) -> bool:
         """Whether the regularizer depends on θ through ‖θ‖₂ alone."""
-        l1, l2, limits = self.terms()
-        return l1 is None and getattr(l2, "ndim", 0) == 0 and all(p == 2 for p, _ in limits)
+        if (terms := terms_of(self)) is None:
+            return False
+        uniform = getattr(terms.l2, "ndim", 0) == 0
+        return terms.l1 is None and uniform and all(p == 2 for p, _ in terms.limits)
+
+    def _scaled(self, factor: Any) -> Self:
+        """Return the regularizer times a positive factor."""
+        raise ValueError(f"This call needs a built-in regularizer, not {type(self).__name__}.")
+
+    def _model(self, like: Array) -> RegularizerModel:
+        """Describe the regularizer to the gap and the KKT system, for a θ like this one."""
+        return (RegularizerModel if terms_of(self) is None else TermsModel)(self, like)
+
+
+def terms_of(regularizer: Regularizer) -> Terms | None:
+    """Return a regularizer's terms, if it has any."""
+    return None if type(regularizer).terms is Regularizer.terms else regularizer.terms()

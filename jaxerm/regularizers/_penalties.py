@@ -2,16 +2,17 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxerm._checks import within
-from jaxerm._module import Requirement
-from jaxerm._numerics import divide, soft_threshold
-from jaxerm.regularizers._base import Regularizer, Terms
+from jaxerm._core.arithmetic import divide, soft_threshold
+from jaxerm._core.checks import within
+from jaxerm._core.module import Requirement
+from jaxerm.regularizers._base import Regularizer
+from jaxerm.regularizers._terms import Terms
 
 
 class Penalty(Regularizer):
@@ -34,6 +35,9 @@ class Penalty(Regularizer):
     def prox(self, v: Array, step: ArrayLike) -> Array:
         l1, l2 = self.strengths()
         return soft_threshold(v, step * l1) / (1 + step * l2)
+
+    def _scaled(self, factor: Any) -> Self:
+        return self.map_numbers(lambda strength: factor * strength)
 
     def retract(self, theta: Array) -> Array:
         return theta

@@ -6,7 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxerm._numerics import falling_root, norm, soft_threshold
+from jaxerm._core.arithmetic import norm, soft_threshold
+from jaxerm._core.roots import falling_root
 
 
 def shrink_into(v: Array, p: float, radius: Any) -> Array:

@@ -5,14 +5,15 @@ from typing import Any, ClassVar, NamedTuple, Self
 import jax.numpy as jnp
 from jax import Array
 
-from jaxerm._module import Module
-from jaxerm._numerics import select
+from jaxerm._core.control import select
+from jaxerm._core.module import Module
+from jaxerm._designs import Design
 from jaxerm._problem.problem import Problem
 from jaxerm.losses import Loss
 from jaxerm.regularizers import Regularizer
 
 
-class Progress(NamedTuple):
+class Incumbent(NamedTuple):
     """The best certified point so far, and the work done."""
 
     x: Array
@@ -21,29 +22,33 @@ class Progress(NamedTuple):
     steps: Array
     history: Any
     """The objective after each step, or None."""
+    slopes: Any = None
+    """The dual point that proves the gap, from a solver that keeps it."""
+    unbounded: Any = False
+    """Whether the objective was found to fall for ever."""
 
     @classmethod
     def at(cls, x: Array, history_length: int | None = None) -> Self:
         """Start at a feasible point that has not been evaluated."""
-        unknown = jnp.full_like(x[0], jnp.inf)
+        unknown = jnp.full((), jnp.inf, x.dtype)
         history = None if history_length is None else jnp.full(history_length, jnp.nan, x.dtype)
         return cls(x, unknown, unknown, jnp.int32(0), history)
 
     def improves(self, gap: Array) -> Array:
         return (gap <= self.gap) & jnp.isfinite(gap)
 
-    def offer(self, x: Array, objective: Array, gap: Array, steps: Any = 1) -> "Progress":
+    def offer(self, x: Array, objective: Array, gap: Array, steps: Any = 1) -> Self:
         """Count `steps`, and keep the new point if it is certified at least as well."""
-        best = select(self.improves(gap), (x, objective, gap), self[:3])
-        return Progress(*best, self.steps, self.history).record(objective, steps)
+        x, best, gap = select(self.improves(gap), (x, objective, gap), self[:3])
+        return self._replace(x=x, objective=best, gap=gap).record(objective, steps)
 
-    def moved_to(self, problem: Problem, x: Array) -> "Progress":
+    def moved_to(self, problem: Problem, x: Array) -> Self:
         """Move to a nearby feasible point, keeping the lower bound that the gap proved."""
-        objective = problem.objective(x, problem.arguments(x))
+        objective = problem.objective(x, problem.loss_inputs(x))
         gap = self.gap + jnp.maximum(objective - self.objective, 0)
         return self._replace(x=x, objective=objective, gap=gap)
 
-    def record(self, objective: Array, steps: Any = 1) -> "Progress":
+    def record(self, objective: Array, steps: Any = 1) -> Self:
         """Count `steps` that led to this objective, keeping the best point."""
         steps = self.steps + steps
         history = None if self.history is None else self.history.at[steps].set(objective)
@@ -56,23 +61,33 @@ class Stop(NamedTuple):
     tol: Array
     max_steps: Array
 
-    def met(self, problem: Problem, progress: Progress) -> Array:
+    def met(self, problem: Problem, best: Incumbent) -> Array:
         """Tell whether the gap proves convergence."""
-        allowed = problem.allowance(progress.objective, self.tol)
-        return (progress.gap <= allowed) & jnp.isfinite(allowed)
+        allowed = problem.allowance(best.objective, self.tol)
+        return (best.gap <= allowed) & jnp.isfinite(allowed)
 
-    def going(self, problem: Problem, progress: Progress) -> Array:
-        return ~self.met(problem, progress) & (progress.steps < self.max_steps)
+    def going(self, problem: Problem, best: Incumbent) -> Array:
+        return ~self.met(problem, best) & (best.steps < self.max_steps)
 
 
 class Solver(Module):
     """A method that improves a point until its duality gap is small."""
 
     default_steps: ClassVar[int]
+    _may_hold_tracers: ClassVar[bool] = False
+    """Whether a static field may close over traced numbers, which `custom_vmap` cannot take."""
 
     def check(self, loss: Loss, regularizer: Regularizer) -> None:
         """Raise `ValueError` if the method cannot take this pair."""
 
-    def solve(self, problem: Problem, progress: Progress, stop: Stop) -> Progress:
+    def solve(self, problem: Problem, progress: Incumbent, stop: Stop) -> Incumbent:
         """Continue from `progress.x`."""
         raise NotImplementedError
+
+    def _share(self, design: Design, weights: Array, regularizer: Regularizer) -> Self:
+        """Return a copy that holds the work which all members on this design have in common."""
+        return self
+
+    def _wanted(self, problem: Problem, best: Incumbent, stop: Stop) -> Array:
+        """Tell whether a member needs this solver, after the stages before it."""
+        return stop.going(problem, best)

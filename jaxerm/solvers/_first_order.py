@@ -1,22 +1,27 @@
 """Solvers that use gradients alone: accelerated projected gradient, and Optax's optimisers."""
 
+import functools
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array
 
-from jaxerm._checks import as_count
-from jaxerm._module import Requirement, static
-from jaxerm._numerics import loop, only_if
-from jaxerm._problem.face import locate
+from jaxerm._core.checks import as_count
+from jaxerm._core.control import loop, only_if
+from jaxerm._core.module import Requirement, static
+from jaxerm._problem.active_set import identify
+from jaxerm._problem.certificate import certify, certify_by_gradient
+from jaxerm._problem.kkt import newton_step
 from jaxerm._problem.problem import Problem
 from jaxerm.losses import Loss
 from jaxerm.regularizers import Regularizer
-from jaxerm.solvers._base import Progress, Solver, Stop
-from jaxerm.solvers._polish import newton_step
+from jaxerm.solvers._base import Incumbent, Solver, Stop
+from jaxerm.solvers._fista import Momentum, fista_step
+
+if TYPE_CHECKING:  # Optax is slow to load, and only its users need it.
+    import optax
 
 _BLOCK = 10
 """Steps between two evaluations of the gap."""
@@ -25,17 +30,17 @@ _BLOCK = 10
 class _Run(NamedTuple):
     x: Array
     memory: Any
-    progress: Progress
+    best: Incumbent
     audit_at: Array
 
 
 def _iterate(
     problem: Problem,
-    progress: Progress,
+    best: Incumbent,
     stop: Stop,
     advance: Callable[[Array, Any], tuple[Array, Any]],
     memory: Any,
-) -> Progress:
+) -> Incumbent:
     """Repeat `advance` until the gap is small.
 
     The gradient proves little when the regularizer is weak or absent. So whenever the number of
@@ -43,47 +48,43 @@ def _iterate(
     """
 
     def certified(run: _Run) -> _Run:
-        objective, gap, _ = problem.certify_by_gradient(run.x, problem.arguments(run.x))
-        progress = run.progress
+        (objective, gap), _ = certify_by_gradient(problem, run.x, problem.loss_inputs(run.x))
+        last = run.best
         # The lower bound that proved the best point holds for a later one too.
-        gap = jnp.fmin(gap, jnp.maximum(progress.gap + (objective - progress.objective), 0))
-        return run._replace(progress=progress.offer(run.x, objective, gap, steps=0))
+        gap = jnp.fmin(gap, jnp.maximum(last.gap + (objective - last.objective), 0))
+        return run._replace(best=last.offer(run.x, objective, gap, steps=0))
 
     def audited(run: _Run) -> _Run:
-        x = run.progress.x
-        u = problem.arguments(x)
-        _, slopes = newton_step(problem, *locate(problem, x, problem.loss.phi_prime(u)))
-        objective, gap = problem.certify(x, u, slopes)
-        progress = run.progress._replace(gap=jnp.fmin(gap, run.progress.gap), objective=objective)
-        return run._replace(progress=progress, audit_at=4 * run.audit_at)
+        x = run.best.x
+        u = problem.loss_inputs(x)
+        _, slopes = newton_step(problem, *identify(problem, x, problem.loss.phi_prime(u)))
+        objective, gap = certify(problem, x, u, slopes)
+        best = run.best._replace(gap=jnp.fmin(gap, run.best.gap), objective=objective)
+        return run._replace(best=best, audit_at=4 * run.audit_at)
 
     def step(run: _Run) -> _Run:
         x, memory = advance(run.x, run.memory)
-        objective = problem.objective(x, problem.arguments(x))  # Dropped when there is no history.
-        return _Run(x, memory, run.progress.record(objective), run.audit_at)
+        objective = problem.objective(
+            x, problem.loss_inputs(x)
+        )  # Dropped when there is no history.
+        return _Run(x, memory, run.best.record(objective), run.audit_at)
 
     def going(run: _Run) -> Array:
-        return stop.going(problem, run.progress) & jnp.isfinite(run.x).all()
+        return stop.going(problem, run.best) & jnp.isfinite(run.x).all()
 
     def block(run: _Run) -> _Run:
-        end = jnp.minimum(run.progress.steps + _BLOCK, stop.max_steps)
-        run = certified(loop(lambda run: run.progress.steps < end, step, run))
+        end = jnp.minimum(run.best.steps + _BLOCK, stop.max_steps)
+        run = certified(loop(lambda run: run.best.steps < end, step, run))
         due = (end >= jnp.minimum(run.audit_at, stop.max_steps)) | ~jnp.isfinite(run.x).all()
-        return only_if(due & ~stop.met(problem, run.progress), audited, run)
+        return only_if(due & ~stop.met(problem, run.best), audited, run)
 
-    start = certified(_Run(progress.x, memory, progress, jnp.int32(4 * _BLOCK)))
-    return loop(going, block, start).progress
+    start = certified(_Run(best.x, memory, best, jnp.int32(4 * _BLOCK)))
+    return loop(going, block, start).best
 
 
 def _prox(problem: Problem, x: Array, step: Array) -> Array:
     step = problem.theta(step) if step.ndim else step
     return problem.with_theta(x, problem.regularizer.prox(problem.theta(x), step))
-
-
-class _Momentum(NamedTuple):
-    ahead: Array
-    streak: Array
-    stiffness: Array
 
 
 class ProjectedGradient(Solver):
@@ -103,35 +104,26 @@ class ProjectedGradient(Solver):
                 "Leave solver=None, or smooth the loss (SmoothedHinge, Huber)."
             )
 
-    def solve(self, problem: Problem, progress: Progress, stop: Stop) -> Progress:
+    def solve(self, problem: Problem, progress: Incumbent, stop: Stop) -> Incumbent:
         metric = jnp.square(problem.scale)
         if not problem.regularizer.separable:
             metric = problem.with_theta(metric, jnp.full(problem.d, problem.theta(metric).max()))
         metric = jnp.where(metric > 0, metric, 1)
 
-        def advance(x: Array, momentum: _Momentum) -> tuple[Array, _Momentum]:
-            u = problem.arguments(momentum.ahead)
+        def linearize(x: Array) -> tuple[Array, Callable[[Array], Array]]:
+            u = problem.loss_inputs(x)
             slopes = problem.loss.phi_prime(u)
-            gradient = problem.pull(slopes)
 
-            def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-                stiffness = 2 * state[0]
-                rate = 1 / (stiffness * metric)
-                there = _prox(problem, momentum.ahead - rate * gradient, rate)
-                step = there - momentum.ahead
-                move = problem.push(step)
-                bend = problem.mean((problem.loss.phi_prime(u + move) - slopes) * move)
-                too_long = ~(bend <= stiffness * jnp.sum(metric * step * step))
-                return stiffness, there, too_long & jnp.isfinite(stiffness)
+            def bend_along(step: Array) -> Array:
+                move = problem.input_step(step)
+                return problem.mean((problem.loss.phi_prime(u + move) - slopes) * move)
 
-            first = (jnp.maximum(0.45 * momentum.stiffness, problem.eps**2), x, jnp.bool_(True))
-            stiffness, new, _ = loop(lambda state: state[2], attempt, first)
-            uphill = jnp.sum(metric * (momentum.ahead - new) * (new - x)) > 0
-            streak = jnp.where(uphill, 0, momentum.streak + 1)
-            return new, _Momentum(new + streak / (streak + 3) * (new - x), streak, stiffness)
+            return problem.loss_gradient(slopes), bend_along
 
-        one = jnp.ones_like(problem.baseline)
-        return _iterate(problem, progress, stop, advance, _Momentum(progress.x, 0 * one, one))
+        def advance(x: Array, momentum: Momentum) -> tuple[Array, Momentum]:
+            return fista_step(x, momentum, linearize, functools.partial(_prox, problem), metric)
+
+        return _iterate(problem, progress, stop, advance, Momentum.at(progress.x))
 
 
 class Optax(Solver):
@@ -147,13 +139,16 @@ class Optax(Solver):
         key: The source of those draws; by default `jax.random.key(0)`.
     """
 
-    optimizer: optax.GradientTransformation = static()
+    optimizer: "optax.GradientTransformation" = static()
     batch_size: int | None = static(default=None)
     key: Any = None
 
     default_steps: ClassVar[int] = 10_000
+    _may_hold_tracers: ClassVar[bool] = True
 
     def requirements(self) -> Iterable[Requirement]:
+        import optax
+
         if not isinstance(self.optimizer, optax.GradientTransformation):
             raise ValueError(
                 f"optimizer must be such as optax.adam(0.1), but it is {self.optimizer!r}."
@@ -164,7 +159,9 @@ class Optax(Solver):
             as_count("batch_size", self.batch_size)
         return ()
 
-    def solve(self, problem: Problem, progress: Progress, stop: Stop) -> Progress:
+    def solve(self, problem: Problem, progress: Incumbent, stop: Stop) -> Incumbent:
+        import optax
+
         optimizer = optax.with_extra_args_support(self.optimizer)
         totals = jnp.cumsum(jnp.broadcast_to(problem.weights, problem.n))
 
@@ -175,18 +172,21 @@ class Optax(Solver):
             if self.batch_size is not None:
                 places = jax.random.uniform(draw, (self.batch_size,), x.dtype) * totals[-1]
                 chosen = jnp.searchsorted(totals, places, side="right")
-                seen = problem.rows(jnp.minimum(chosen, jnp.argmax(totals)))
+                seen = problem.take_rows(jnp.minimum(chosen, jnp.argmax(totals)))
 
             def objective(x: Array) -> Array:
-                return seen.objective(x, seen.arguments(x))
+                return seen.objective(x, seen.loss_inputs(x))
 
             value, gradient = jax.value_and_grad(objective)(x)
             update, new_state = optimizer.update(
                 gradient, state, x, value=value, grad=gradient, value_fn=objective
             )
             new = (x + update).astype(x.dtype)
-            if not problem.regularizer.separable:
-                new = _prox(problem, new, value)
+            new = (
+                problem.feasible(new)
+                if problem.regularizer.separable
+                else _prox(problem, new, value)
+            )
             return new, (_like(new_state, state), key)
 
         key = jax.random.key(0) if self.key is None else self.key

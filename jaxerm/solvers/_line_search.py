@@ -5,10 +5,17 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxerm._numerics import loop
+from jaxerm._core.control import loop
 from jaxerm._problem.problem import Problem
 
+LONGEST_STEP = 4.0
+"""How many Newton steps' length to go when nothing else limits it."""
 _MOST_TRIALS = 30
+_FLAT_ENOUGH = 0.1
+"""The search ends once the slope is this share of the first."""
+_TOO_STEEP = 10
+"""Newton's guess crawls down an exponential, so a slope this many times the first is bisected."""
+_RETREAT = 16
 
 
 class _Bracket(NamedTuple):
@@ -30,7 +37,7 @@ def line_search(
     """
     loss = problem.loss
     initial = loss.phi_prime(u)
-    flat = 0.1 * (bend + rest) + 4 * problem.eps * problem.mean(jnp.abs(initial * move))
+    flat = _FLAT_ENOUGH * (bend + rest) + 4 * problem.eps * problem.mean(jnp.abs(initial * move))
 
     def trial(bracket: _Bracket) -> _Bracket:
         t = bracket.length
@@ -40,9 +47,8 @@ def line_search(
         falling = slope < 0
         done = (jnp.abs(slope) <= flat) | (falling & (t >= longest))
         low, high = jnp.where(falling, t, bracket.low), jnp.where(falling, bracket.high, t)
-        middle = jnp.where(low > 0, jnp.sqrt(low * high), high / 16)
-        # Newton's guess crawls down an exponential, so a slope that steep is bisected.
-        trusted = (newton > low) & (newton < high) & (slope < 10 * (bend + rest))
+        middle = jnp.where(low > 0, jnp.sqrt(low * high), high / _RETREAT)
+        trusted = (newton > low) & (newton < high) & (slope < _TOO_STEEP * (bend + rest))
         following = jnp.minimum(jnp.where(trusted, newton, middle), longest)
         return _Bracket(low, high, jnp.where(done, t, following), done, bracket.trials + 1)
 

@@ -5,16 +5,26 @@ from typing import NamedTuple, Self
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxerm._linalg import eigh
-from jaxerm._numerics import divide, epsilon, loop, matmul, norm, when_any
-from jaxerm._problem.design import Design
+from jaxerm._core.arithmetic import divide, epsilon, matmul, norm
+from jaxerm._core.control import loop, when_any
+from jaxerm._designs import Design
+from jaxerm._problem.null_space import RANK_UNITS
 from jaxerm._problem.problem import Problem
-from jaxerm.regularizers import Penalty, Regularizer
+from jaxerm._runtime.linalg import eigh
+from jaxerm.regularizers import Regularizer
 
 _BLOCK = 8
 """Iterations of the splitting between its tests, which cost about as much as one."""
 _LEAST_CAP = 16
 """Blocks that a model may take however few the rows."""
+_LEAST_EIGENVALUE = 1e-2
+"""Smaller ones count as this in the geometric mean that sets the splitting's weights."""
+_RELAXATION = 1.7
+_LEAP_RIDGE = 1e-2
+_SOLVED = 1e-8
+"""The squared change in a block, relative to the step, at which the splitting ends."""
+_SPHERE_UNITS = 1e3
+"""A point this many ε outside a ball is near enough for one more Newton step to land on it."""
 
 
 class _Splitting(NamedTuple):
@@ -41,18 +51,18 @@ class Metric(NamedTuple):
 
     @classmethod
     def build(cls, design: Design, rows: Array, isotropic: bool) -> Self:
-        gram = design.gram(rows) * design.unit * design.unit[:, None]
+        gram = design.gram(rows) * design.column_max * design.column_max[:, None]
         centre, mass = jnp.zeros_like(gram[0]), jnp.ones_like(gram[0, 0])
         if design.intercept:
             centre, mass = gram[-1, :-1] / gram[-1, -1], gram[-1, -1]
             gram = gram[:-1, :-1] - mass * centre * centre[:, None]
         if isotropic:
-            values, vectors = eigh(gram)
-            values = jnp.maximum(values, 16 * epsilon(gram) * values[-1])
+            values, vectors = eigh(gram, design.form.machine)
+            values = jnp.maximum(values, RANK_UNITS * epsilon(gram) * values[-1])
             return cls(gram, values, vectors, centre, mass)
         sizes = jnp.sqrt(jnp.where(jnp.diagonal(gram) > 0, jnp.diagonal(gram), 1))
-        values, vectors = eigh(gram / sizes / sizes[:, None])
-        typical = 2 * jnp.exp(jnp.mean(jnp.log(jnp.maximum(values, 1e-2))))
+        values, vectors = eigh(gram / sizes / sizes[:, None], design.form.machine)
+        typical = 2 * jnp.exp(jnp.mean(jnp.log(jnp.maximum(values, _LEAST_EIGENVALUE))))
         vectors /= sizes[:, None]
         inverse = matmul(vectors / (values + typical), vectors.T)
         return cls(gram, typical * sizes * sizes, inverse, centre, mass)
@@ -79,7 +89,6 @@ class Metric(NamedTuple):
         if regularizer.isotropic:
             new = regularizer.retract(self._in_eigenbasis(regularizer, theta, slope, multiple))
         else:
-            assert isinstance(regularizer, Penalty)
             # An exact model is worth as much work as a pass over X, and a rough one is not.
             blocks = 2 * problem.n // (_BLOCK * problem.d) if problem.loss.quadratic else 0
             blocks = min(max(blocks, _LEAST_CAP), 4 * _LEAST_CAP)
@@ -107,7 +116,7 @@ class Metric(NamedTuple):
 
     def _by_splitting(
         self,
-        penalty: Penalty,
+        penalty: Regularizer,
         theta: Array,
         slope: Array,
         multiple: Array,
@@ -119,17 +128,18 @@ class Metric(NamedTuple):
         It iterates on the step rather than on θ, whose rounding would swallow the last digits.
         `most` limits the blocks of iterations.
         """
-        l1, l2 = penalty.strengths()
+        l1, l2 = (0 if strength is None else strength for strength in penalty.terms()[:2])
         rate = 1 / (multiple * self.diagonal)
 
         def shrunk(probe: Array) -> Array:
+            """Return prox(θ + probe) - θ, without the subtraction."""
             step = (probe - rate * (l1 * jnp.sign(theta + probe) + l2 * theta)) / (1 + rate * l2)
             return jnp.where(jnp.abs(theta + probe) > rate * l1, step, -theta)
 
         def reflect(_: Array, probe: Array) -> Array:
             step = shrunk(probe)
             target = self.diagonal * (2 * step - probe) - slope / multiple
-            return probe + 1.7 * (matmul(target, self.matrix) - step)
+            return probe + _RELAXATION * (matmul(target, self.matrix) - step)
 
         def size(v: Array, w: Array) -> Array:
             return jnp.sum(self.diagonal * v * w)
@@ -140,8 +150,10 @@ class Metric(NamedTuple):
             energy = size(change, change)
             # A secant through the last two blocks leaps over the slowest mode (Anderson, 1965).
             turn = last.change - change
-            leap = divide(size(turn, change), size(turn, turn) + energy / 100) * (last.blocks > 0)
-            small = 1e-8 * size(step, step) + epsilon(theta) ** 2 * size(theta, theta)
+            leap = divide(size(turn, change), size(turn, turn) + _LEAP_RIDGE * energy) * (
+                last.blocks > 0
+            )
+            small = _SOLVED * size(step, step) + epsilon(theta) ** 2 * size(theta, theta)
             going = (energy > small) & (last.blocks + 1 < most)
             probe = reached + leap * (reached - last.reached)
             return _Splitting(probe, reached, change, going, last.blocks + 1)
@@ -160,7 +172,7 @@ def _ridge_for_radius(pull: Array, bend: Array, radius: Array) -> Array:
         point = pull / (bend + ridge)
         length = norm(point)
         rise = (length / radius - 1) / jnp.sum(jnp.square(point / length) / (bend + ridge))
-        far = (length > radius * (1 + 1e3 * epsilon(pull))) & (ridge + rise > ridge)
+        far = (length > radius * (1 + _SPHERE_UNITS * epsilon(pull))) & (ridge + rise > ridge)
         return ridge + jnp.fmax(rise, 0), far
 
     lowest = jnp.maximum(jnp.max(jnp.abs(pull) / radius - bend), 0)

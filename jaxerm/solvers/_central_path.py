@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxerm._numerics import computed
 from jaxerm._problem.problem import Problem
-from jaxerm.solvers._barrier import Envelope, Pairs, Walls
+from jaxerm._runtime.fusion import fusion_barrier
+from jaxerm.solvers._barrier import EpigraphBarrier, Pairs, RegularizerBarrier
 
 
 def starting_pairs(
@@ -18,9 +18,9 @@ def starting_pairs(
     """Open the barriers as wide as the gap that is left to close."""
     most = jnp.maximum(objective, problem.baseline)
     product = jnp.maximum(gap, problem.eps * most)
-    pairs = Walls.start(problem.regularizer, problem.theta(x), product, most)
+    pairs = RegularizerBarrier.start(problem.regularizer, problem.theta(x), product, most)
     if lines := problem.loss.lines():
-        pairs["rows"] = Envelope.start(lines, u, product)
+        pairs["rows"] = EpigraphBarrier.start(lines, u, product)
     return pairs
 
 
@@ -29,9 +29,9 @@ def _products(family: Pairs) -> Array:
 
 
 def mean_product(problem: Problem, pairs: dict[str, Pairs]) -> Any:
-    """Average slack × price, giving each family the same weight."""
+    """Average slack × multiplier, giving each family the same weight."""
     means = [
-        (problem.mean if name == "rows" else jnp.mean)(computed(_products(family)))
+        (problem.mean if name == "rows" else jnp.mean)(fusion_barrier(_products(family)))
         / len(family.slack)
         for name, family in pairs.items()
     ]
@@ -39,10 +39,10 @@ def mean_product(problem: Problem, pairs: dict[str, Pairs]) -> Any:
 
 
 def room(pairs: dict[str, Pairs], changes: dict[str, Pairs], most: float) -> list[Array]:
-    """Return the longest steps, up to `most`, that keep all slacks and all prices positive."""
+    """Return the longest steps, up to `most`, that keep all slacks and all multipliers positive."""
     falls = jax.tree.map(lambda old, change: -change / old, pairs, changes)
     worst = [
-        [jnp.max(computed(functools.reduce(jnp.maximum, side))) for side in sides]
+        [jnp.max(fusion_barrier(functools.reduce(jnp.maximum, side))) for side in sides]
         for sides in zip(*falls.values(), strict=True)
     ]
     return [1 / jnp.maximum(functools.reduce(jnp.maximum, side), 1 / most) for side in worst]
@@ -51,7 +51,7 @@ def room(pairs: dict[str, Pairs], changes: dict[str, Pairs], most: float) -> lis
 def advance(
     pairs: dict[str, Pairs], changes: dict[str, Pairs], primal: Array, dual: Array
 ) -> dict[str, Pairs]:
-    """Move the slacks and the prices, each by their own share of the changes."""
+    """Move the slacks and the multipliers, each by their own share of the changes."""
 
     def move(share: Array, olds: Any, changes: Any) -> Any:
         return jax.tree.map(lambda old, change: old + share * change, olds, changes)
@@ -72,7 +72,8 @@ def centring_targets(
     target = jnp.maximum(now * jnp.clip(mean_product(problem, reached) / now, 0, 1) ** 3, floor)
     return {
         name: tuple(
-            target - jnp.sqrt(length) * slack * price for slack, price in zip(*family, strict=True)
+            target - jnp.sqrt(length) * slack * multiplier
+            for slack, multiplier in zip(*family, strict=True)
         )
         for name, family in predicted.items()
     }

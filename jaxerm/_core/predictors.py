@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from jaxerm._arrays import to_array
-from jaxerm._module import Module
+from jaxerm._core.arrays import to_array
+from jaxerm._core.module import Module
 
 
 def read_predictor(predictor: Any, dimension: int, name: str = "theta") -> tuple[Any, Any]:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from jaxerm._module import Module
+from jaxerm._core.module import Module
 
 if TYPE_CHECKING:
     import pandas

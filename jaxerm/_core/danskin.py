@@ -1,22 +1,10 @@
-"""Derivatives of optimal values and of roots, without differentiating the search for them."""
+"""Derivatives of optimal values, without differentiating the search for them."""
 
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-
-
-def with_implicit_derivative(residual: Callable[[Array], Array], root: Array) -> Array:
-    """Give the root of a rising function two derivatives, by Newton steps that do not move it."""
-    root = lax.stop_gradient(root)
-    for _ in range(2):
-        value, slope = jax.jvp(residual, (root,), (jnp.ones_like(root),))
-        usable = jnp.isfinite(value) & (slope > jnp.finfo(root.dtype).tiny ** 0.25)
-        change = jnp.where(usable, value - lax.stop_gradient(value), 0)
-        root = root - change / jnp.where(usable, slope, 1)
-    return root
 
 
 def with_slope_of(value: Array, surrogate: Array) -> Array:

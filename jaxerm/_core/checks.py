@@ -12,8 +12,8 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxerm._arrays import to_array
-from jaxerm._module import Module, Requirement
+from jaxerm._core.arrays import to_array
+from jaxerm._core.module import Module, Requirement
 
 AnyModule = TypeVar("AnyModule", bound=Module)
 

@@ -1,0 +1,1 @@
+"""Pytrees, input checks, arithmetic, control flow and result tables."""

@@ -1,0 +1,72 @@
+"""Products at full precision, and arithmetic that is safe at zero and infinity."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+
+def matmul(a: ArrayLike, b: ArrayLike) -> Array:
+    """Multiply at full precision: the default is TF32 on GPUs and bfloat16 on TPUs."""
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+def as_float(value: ArrayLike) -> Array:
+    """Convert to an array, promoting integers and booleans to the default float."""
+    return jnp.asarray(value, jnp.result_type(jnp.asarray(value), float))
+
+
+def epsilon(like: Array) -> float:
+    """Return the spacing of floats at 1 in the dtype of `like`."""
+    return float(jnp.finfo(like.dtype).eps)
+
+
+def divide(a: ArrayLike, b: ArrayLike, otherwise: ArrayLike = 0.0) -> Array:
+    """Return a/b, or `otherwise` where b is zero, with finite gradients."""
+    return jnp.where(b == 0, otherwise, a / jnp.where(b == 0, 1, b))
+
+
+def times(factor: ArrayLike, value: ArrayLike) -> Array:
+    """Multiply with the convention inf * 0 = 0."""
+    return jnp.where(jnp.isinf(factor) & (value == 0), 0, factor) * value
+
+
+def scaled(constant: Any, values: Any) -> Any:
+    """Multiply, with no work for a plain zero, which then stays zero even against infinity."""
+    return 0 if isinstance(constant, int | float) and constant == 0 else constant * values
+
+
+def safe_sqrt(value: ArrayLike) -> Array:
+    """Take a square root whose derivative at 0 is 0, not infinite."""
+    return jnp.where(value == 0, 0, jnp.sqrt(jnp.where(value == 0, 1, value)))
+
+
+def norm(v: Array, p: float = 2, axis: int = -1) -> Array:
+    """Compute the lp norm along an axis, without overflow and with gradient 0 at 0."""
+    size = jnp.sign(v) * v
+    if p == 1:
+        return size.sum(axis)
+    largest = size.max(axis, keepdims=True)
+    if p == jnp.inf:
+        return largest.squeeze(axis)
+    unit = lax.stop_gradient(jnp.where(largest == 0, 1, largest))
+    if p == 2:
+        return unit.squeeze(axis) * safe_sqrt(jnp.square(v / unit).sum(axis))
+    total = jnp.where(v == 0, 0, jnp.where(v == 0, 1, size / unit) ** p).sum(axis)
+    return unit.squeeze(axis) * jnp.where(total == 0, 0, jnp.where(total == 0, 1, total) ** (1 / p))
+
+
+@jax.jit
+def mean_and_stderr(values: Array) -> tuple[Array, Array]:
+    """Return a vector's mean and its standard error, which is infinite if it cannot be known."""
+    mean, size = values.mean(), len(values)
+    spread = norm(jnp.where(jnp.isinf(mean), 0, values - mean))
+    known = ~jnp.isinf(mean) & (size > 1)
+    return mean, jnp.where(known, spread / max(size * (size - 1), 1) ** 0.5, jnp.inf)
+
+
+def soft_threshold(v: Array, level: Any) -> Array:
+    """Move each entry towards zero by `level`, stopping there."""
+    return v - jnp.clip(v, -level, level)

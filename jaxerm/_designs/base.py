@@ -1,0 +1,81 @@
+"""What solvers, gaps and derivatives may ask of a design matrix."""
+
+from typing import Self
+
+from jax import Array
+
+from jaxerm._core.module import Module, static
+from jaxerm._designs.form import Form
+from jaxerm._designs.variables import Variables
+
+
+class Design(Module):
+    """The matrix A of shape (n, size) that turns a point x into scores.
+
+    Points and columns have shape (size,); values and weights have shape (n,), or are one scalar
+    where all are equal.
+    """
+
+    form: Form = static()
+    variables: Variables
+    """How x stands for θ and the intercept."""
+    column_max: Array
+    """Each column's largest size, or 1 if it is zero. A NaN in the column reaches it."""
+    has_outliers: Array
+    """Whether some column's largest entry dwarfs a quarter of its nonzero ones."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        raise NotImplementedError
+
+    @property
+    def intercept(self) -> bool:
+        """Whether the last column is the intercept's."""
+        return self.variables.intercept
+
+    def matvec(self, x: Array) -> Array:
+        """Return Ax."""
+        raise NotImplementedError
+
+    def rmatvec(self, values: Array) -> Array:
+        """Return Aᵀ values."""
+        raise NotImplementedError
+
+    def abs_matvec(self, x: Array) -> Array:
+        """Return |A||x|, to which the rounding of `matvec` is proportional."""
+        raise NotImplementedError
+
+    def abs_rmatvec(self, values: Array) -> Array:
+        """Return |A|ᵀ|values|, to which the rounding of `rmatvec` is proportional."""
+        raise NotImplementedError
+
+    def column_norms(self, weights: Array) -> Array:
+        """Return the square root of the diagonal of Aᵀ diag(weights) A."""
+        raise NotImplementedError
+
+    def gram(self, weights: Array) -> Array:
+        """Return Aᵀ diag(weights) A for columns divided by `column_max`, which cannot overflow."""
+        raise NotImplementedError
+
+    def kernel(self, row_factors: Array, column_factors: Array) -> Array:
+        """Return BBᵀ for B = diag(row_factors) A diag(column_factors)."""
+        raise NotImplementedError
+
+    def take_rows(self, chosen: Array) -> Self:
+        """Return the design on some of its rows."""
+        raise NotImplementedError
+
+    def take_columns(self, chosen: Array | slice) -> Array:
+        """Return some of the columns, as a dense array of n rows."""
+        raise NotImplementedError
+
+    def accurate(self, to_last_digits: Array | None = None) -> Self:
+        """Return the design with sums over the rows that do not drift, at a cost for a batch.
+
+        Where the traced `to_last_digits` is true, they take a slower way that loses none.
+        """
+        return self
+
+    def reversible_matvec(self, x: Array) -> Array:
+        """Return Ax, in a form whose reverse derivative is as accurate as `rmatvec`."""
+        return self.matvec(x)

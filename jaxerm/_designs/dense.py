@@ -1,0 +1,154 @@
+"""A design whose entries are all stored."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxerm._core.arithmetic import matmul, safe_sqrt
+from jaxerm._core.compensated import add
+from jaxerm._core.control import only_if, vary_together
+from jaxerm._core.module import static
+from jaxerm._designs.base import Design
+from jaxerm._designs.form import Form, Summation
+from jaxerm._designs.survey import column_max, has_outliers
+from jaxerm._designs.variables import Variables
+from jaxerm._runtime.chunks import equal_parts
+from jaxerm._runtime.fusion import fusion_barrier
+
+Term = Callable[[Array, Array, Array], Array]
+
+_TREE_WIDTH = 32
+
+
+class Dense(Design):
+    """A dense matrix, which is read in blocks of rows wherever a copy would be large."""
+
+    stored: Array
+    """The matrix if the form is row-major, and otherwise its transpose."""
+    summation: Summation = static(default=Summation.PRODUCT)
+    to_last_digits: Any = None
+
+    @classmethod
+    def of(cls, matrix: Array, weights: Array, variables: Variables, form: Form) -> Self:
+        """Store a matrix, and survey its rows of positive weight."""
+        entries, counted = lax.stop_gradient(matrix), lax.stop_gradient(weights) > 0
+        largest = column_max(entries, counted)
+        stored = matrix if form.row_major else matrix.T
+        design = cls(form, variables, largest, jnp.bool_(False), stored)
+        column_sums = lax.stop_gradient(design)._column_sums
+        return design.replace(has_outliers=has_outliers(entries, largest, counted, column_sums))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.stored.shape if self.form.row_major else self.stored.shape[::-1]
+
+    def accurate(self, to_last_digits: Array | None = None) -> Self:
+        return self.replace(summation=self.form.summation, to_last_digits=to_last_digits)
+
+    def matvec(self, x: Array) -> Array:
+        return matmul(self.stored, x) if self.form.row_major else matmul(x, self.stored)
+
+    def reversible_matvec(self, x: Array) -> Array:
+        return jnp.sum(self.stored * x, 1) if self._sums_in_runs else self.matvec(x)
+
+    def rmatvec(self, values: Array) -> Array:
+        if self.summation is Summation.TREE:
+            return self._rmatvec_by_tree(values)
+        if not self._sums_in_runs:
+            return (
+                matmul(values, self.stored) if self.form.row_major else matmul(self.stored, values)
+            )
+        total = jnp.sum(self.stored * fusion_barrier(values)[:, None], 0)
+        if self.summation is Summation.RUNS or self.to_last_digits is None:
+            return total
+        return only_if(self.to_last_digits, lambda _: self._rmatvec_by_tree(values), total)
+
+    def abs_matvec(self, x: Array) -> Array:
+        return jnp.sum(jnp.abs(self._matrix * x), 1)
+
+    def abs_rmatvec(self, values: Array) -> Array:
+        def product(entries: Array, _: Array, own: Array) -> Array:
+            if self.form.row_major:
+                return matmul(own.ravel(), jnp.abs(entries))
+            return matmul(jnp.abs(entries), own.ravel())
+
+        return self._sum_over_blocks(product, jnp.abs(values))
+
+    def column_norms(self, weights: Array) -> Array:
+        def squares(entries: Array, largest: Array, own: Array) -> Array:
+            if weights.ndim:  # Rows of weight zero may exceed the others by far.
+                return jnp.square(jnp.clip(entries / largest, -1, 1)) * own
+            return jnp.square(entries / largest) * own
+
+        return self.column_max * safe_sqrt(self._column_sums(squares, weights))
+
+    def gram(self, weights: Array) -> Array:
+        def product(entries: Array, largest: Array, own: Array) -> Array:
+            scaled = entries * jnp.sqrt(own) / largest
+            return matmul(scaled.T, scaled) if self.form.row_major else matmul(scaled, scaled.T)
+
+        return self._sum_over_blocks(product, weights)
+
+    def kernel(self, row_factors: Array, column_factors: Array) -> Array:
+        scaled = self._matrix * row_factors[:, None] * column_factors
+        return matmul(scaled, scaled.T)
+
+    def take_rows(self, chosen: Array) -> Self:
+        stored = self.stored[chosen] if self.form.row_major else self.stored[:, chosen]
+        return self.replace(stored=stored)
+
+    def take_columns(self, chosen: Array | slice) -> Array:
+        return self._matrix[:, chosen]
+
+    @property
+    def _matrix(self) -> Array:
+        return self.stored if self.form.row_major else self.stored.T
+
+    @property
+    def _row_axis(self) -> int:
+        return 0 if self.form.row_major else 1
+
+    @property
+    def _sums_in_runs(self) -> bool:
+        """Tell whether to scale all the rows and add them up, which XLA does in short runs."""
+        return self.summation in (Summation.RUNS, Summation.RUNS_OR_TREE)
+
+    def _rmatvec_by_tree(self, values: Array) -> Array:
+        axis = self._row_axis
+        window = (1, _TREE_WIDTH) if axis else (_TREE_WIDTH, 1)
+
+        def term(entries: Array, _: Array, own: Array) -> Array:
+            terms = entries * fusion_barrier(own)
+            while terms.shape[axis] > _TREE_WIDTH:
+                terms = lax.reduce_window(terms, 0.0, lax.add, window, window, "SAME")
+            return terms.sum(axis)
+
+        return self._sum_over_blocks(term, values, self.form.rows_per_block)
+
+    def _column_sums(self, entry: Term, weights: Array) -> Array:
+        return self._sum_over_blocks(lambda *parts: entry(*parts).sum(self._row_axis), weights)
+
+    def _sum_over_blocks(self, term: Term, weights: Array, longest: int | None = None) -> Array:
+        """Add up term(entries, column_max, weights), whose arguments are laid out like `stored`."""
+        axis, n = self._row_axis, self.shape[0]
+        largest, weights = jnp.expand_dims(self.column_max, axis), jnp.broadcast_to(weights, n)
+        starts, length = equal_parts(n, longest or self.form.rows_in_cache(*self.shape))
+        if length == n:
+            return term(self.stored, largest, jnp.expand_dims(weights, 1 - axis))
+
+        def part(index: Array) -> Array:
+            start = jnp.minimum(index * length, n - length)
+            rows = lax.dynamic_slice_in_dim(self.stored, start, length, axis)
+            own = lax.dynamic_slice_in_dim(weights, start, length)
+            own = jnp.where(start + jnp.arange(length) < index * length, 0, own)
+            return term(rows, largest, jnp.expand_dims(own, 1 - axis))
+
+        def accumulate(index: Array, total: tuple[Array, Array]) -> tuple[Array, Array]:
+            return add(total, (part(index), 0))
+
+        zero = vary_together(jnp.zeros(jax.eval_shape(part, 0).shape, weights.dtype), self, weights)
+        high, low = lax.fori_loop(0, len(starts), accumulate, (zero, zero))
+        return high + low

@@ -1,0 +1,71 @@
+"""A plan in words."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+from jaxerm._core.arrays import format_bytes
+from jaxerm._fitting.plan import Plan
+from jaxerm._fitting.task import Batch, Task
+from jaxerm._fitting.traits import Traits
+from jaxerm.solvers._crossover import Crossover
+
+
+def describe(task: Task, batch: Batch | None, traits: Traits, plan: Plan) -> str:
+    """Write one labelled line for each choice."""
+    return "\n".join(f"{label:15}{text}" for label, text in _lines(task, batch, traits, plan))
+
+
+def _lines(
+    task: Task, batch: Batch | None, traits: Traits, plan: Plan
+) -> Iterator[tuple[str, str]]:
+    data, machine, route = task.data, task.machine, plan.route
+    regularizer = "no regularizer" if traits.absent else type(data.regularizer).__name__
+    parts = [
+        f"{traits.n:,} × {traits.d:,} in {data.X.dtype}",
+        type(data.loss).__name__,
+        regularizer,
+    ]
+    yield "problem", ", ".join(parts + ["an intercept"] * traits.intercept)
+    budget = f"a budget of {format_bytes(task.memory)}"
+    yield "machine", f"{machine.devices} × {machine.platform}, {budget}"
+    if batch is not None:
+        yield "batch", _batch(batch, plan)
+    padding = [f"{plan.rows:,} rows"] * (plan.rows > traits.n)
+    padding += [f"{plan.members:,} members"] * (batch is not None and plan.members > batch.size)
+    if padding:
+        yield "padding", f"to {' and '.join(padding)}, so that nearby sizes share a compilation"
+    design = [
+        "dense",
+        *["centred"] * traits.intercept,
+        *["in its row space"] * route.form.row_space,
+    ]
+    design += ["as given" if route.form.row_major else "transposed"]
+    if route.form.rows_per_block < plan.rows:
+        design += [f"read {route.form.rows_per_block:,} rows at a time"]
+    yield "design", f"{', '.join(design)}; rows are summed by {route.form.summation.value}"
+    yield "linear solver", _named(route.linear_solver)
+    for index, stage in enumerate(route.stages):
+        when = "Only for members that need it" if index else ""
+        when += ", and compiled only then" if index >= plan.first_stages else ""
+        methods = (
+            [*stage.methods, stage] if isinstance(stage, Crossover) else [stage or task.solver]
+        )
+        lines = [_named(method) for method in methods] + [f"{when}."] * bool(when)
+        yield from zip([f"stage {index + 1}", *[""] * len(lines)], lines, strict=False)
+
+
+def _batch(batch: Batch, plan: Plan) -> str:
+    designs = "each with its own design" if batch.varies("data.X") else "on one design"
+    at_once = min(plan.shared_chunk or plan.chunk, plan.path.width if plan.path else plan.members)
+    text = f"{batch.size:,} members {designs}, up to {at_once:,} at a time"
+    if plan.path is not None:
+        return f"{text}, started from a path through {plan.path.anchors} of them"
+    threaded = plan.threads > 1 and plan.shared_chunk is None
+    return f"{text} on each of {plan.threads} threads" if threaded else text
+
+
+def _named(method: Any) -> str:
+    """Give an algorithm's name, and the first line of its docstring."""
+    summary = (inspect.getdoc(method) or "").partition("\n")[0]
+    return f"{type(method).__name__}: {summary}"

@@ -1,0 +1,311 @@
+"""The one place that chooses algorithms, layouts and chunks. It is plain Python, and pure."""
+
+import math
+from typing import NamedTuple
+
+from jaxerm._designs import Form, Summation
+from jaxerm._fitting.task import Batch
+from jaxerm._fitting.traits import Traits
+from jaxerm._problem.linear_solvers import Cholesky, ConjugateGradients, LinearSolver, Woodbury
+from jaxerm._runtime.compilation import round_up
+from jaxerm._runtime.machine import Machine
+from jaxerm.solvers import Newton, ProjectedGradient, Solver, Spectral
+from jaxerm.solvers._augmented_lagrangian import ROWS_PER_COLUMN, AugmentedLagrangian
+from jaxerm.solvers._crossover import Crossover
+from jaxerm.solvers._damped_newton import DampedNewton
+from jaxerm.solvers._interior_point import InteriorPoint
+from jaxerm.solvers._minimum_norm import MinimumNorm
+from jaxerm.solvers._separation import Separation
+from jaxerm.solvers._shared_gram import SharedGram
+
+LARGEST_FACTOR = 4096
+"""The side of the largest matrix that is factorised."""
+_CHEAP_FACTOR = 512
+"""A matrix up to this side is factorised however few the rows."""
+_SHARING_PAYS = 4
+"""The least batch for which one Gram matrix beats a Hessian for each member."""
+COSTLY_HESSIAN = 2**24
+"""From this nd² on, a Hessian of few rows is worth a second method's compilation."""
+_SHORTEST_PATH, _FEWEST_ANCHORS, _MEMBERS_PER_ANCHOR, _ANCHORS_IN_CACHE = 48, 16, 8, 64
+_LONG_SUM = 2**14
+"""Beyond this many rows, a float32 sum that adds in sequence drifts."""
+_FEW_COLUMNS, _FEW_ENTRIES = 16, 2**18
+"""Rows this short make slow products, and an X this small is cheap to transpose."""
+_PADDED_ENTRIES = 2**19
+"""An X with more entries is not copied for the sake of sharing a compilation."""
+_LARGE_MEMBER = 2**26
+"""From this many bytes on, a member's own matrix products keep the cores busy."""
+_SHARED_CHUNK, _DERIVATIVE_CHUNK, _RIGHT_SIDES = 128, 64, 256
+"""Below these lengths, products that a chunk shares lose more than the cache gains."""
+_BUSY_ENTRIES = 2**24
+"""A sweep with this many scores fills an accelerator."""
+
+
+class Route(NamedTuple):
+    """How one member is solved.
+
+    Attributes:
+        form: How its design is stored.
+        linear_solver: What solves Newton's systems.
+        stages: The solvers in order; None stands for the caller's own. The first takes every
+            member, and each later one those that it wants.
+        validates: Whether the program must check values that were traced.
+    """
+
+    form: Form
+    linear_solver: LinearSolver
+    stages: tuple[Solver | None, ...]
+    validates: bool
+
+
+class Path(NamedTuple):
+    """Warm starts along a path: how many members go first, and how many of the rest at a time."""
+
+    anchors: int
+    width: int
+
+
+class Plan(NamedTuple):
+    """How a call is solved.
+
+    Attributes:
+        route: How each member is solved.
+        rows, members: The sizes to which the call is padded, so that others share its programs.
+        first_stages: How many stages the first program holds. The others are compiled on need.
+        chunk: How many members a device takes at a time, where each forms its own Hessian.
+        threads: How many such chunks run side by side.
+        shared_chunk: The chunk of a first stage that shares its work, or None if it does not.
+        path: The warm starts of that stage, if any.
+    """
+
+    route: Route
+    rows: int
+    members: int
+    first_stages: int
+    chunk: int
+    threads: int
+    shared_chunk: int | None
+    path: Path | None
+
+
+def plan(traits: Traits, batch: Batch | None, machine: Machine) -> Plan:
+    """Choose how to solve a call, or refuse it. docs/architecture.md has the rules as a table."""
+    chosen = _plan(traits, batch, machine)
+    size = chosen.members
+    entries = traits.n * traits.d * (size if batch and batch.varies("data.X") else 1)
+    if not traits.eager or entries > _PADDED_ENTRIES:
+        return chosen
+    # Each member has a few vectors with an entry for each row.
+    rows = round_up(traits.n, entries // traits.n + 8 * size)
+    rows = min(rows, traits.d - 1) if traits.n < traits.d else rows
+    if batch and chosen.path is None:
+        batch = batch._replace(size=round_up(size, rows * (traits.d + 8)))
+    try:
+        return _plan(traits._replace(n=rows), batch, machine, size)
+    except ValueError:  # The padding does not fit the budget.
+        return chosen
+
+
+def _plan(traits: Traits, batch: Batch | None, machine: Machine, size: int | None = None) -> Plan:
+    """Plan for these very shapes. `size` is that of the batch before any padding."""
+    members = batch.size if batch else 1
+    size = size or members
+    own_designs = batch is not None and batch.varies("data.X")
+    one_design = batch is not None and not own_designs
+    built_in = traits.has_terms and (
+        traits.solver is None or issubclass(traits.solver, Newton | Spectral)
+    )
+
+    # A QR for each member is worth its launches only where nothing else finds the shortest θ.
+    reduces = built_in and (machine.batched_qr or not own_designs or traits.absent)
+    # A few products do not repay a transposed copy of X, but a batch of them on one design does.
+    few_products = built_in and (not one_design or traits.quadratic)
+    form = _form(traits, machine, row_space=reduces and _is_wide(traits), few_products=few_products)
+    linear_solver = _linear_solver(traits.n, _unknowns(traits, form))
+
+    shares = _shares_gram(traits, size if one_design else 1, form, linear_solver)
+    stages: list[Solver | None]
+    if built_in:
+        own_weights = one_design and batch is not None and batch.varies("data.weights")
+        stages = [SharedGram(exact=traits.quadratic and not own_weights)] if shares else []
+        stages += _second_order(traits, _unknowns(traits, form), linear_solver)
+    else:
+        stages = [None if traits.solver else _first_order(traits)]
+    solving = len(stages)
+    stages += _free_directions(traits, linear_solver)
+    first_stages = 1 if traits.eager and not (traits.absent and solving == 1) else len(stages)
+
+    design_bytes = traits.itemsize * form.entries(traits.n, traits.d, traits.intercept)
+    member_bytes = _newton_bytes(traits, form, linear_solver)
+    machine.budget(traits.memory, design_bytes + member_bytes)
+    room = traits.memory - design_bytes if one_design else traits.memory
+    if not one_design:
+        member_bytes += design_bytes + traits.itemsize * traits.n * traits.d
+        member_bytes = min(member_bytes, room)
+    chunk, threads = machine.chunk_length(member_bytes, room), 1
+    if traits.eager and members > chunk and member_bytes <= _LARGE_MEMBER:
+        each = chunk * member_bytes + (design_bytes if one_design else 0)
+        threads = max(min(machine.workers(), traits.memory // each), 1)
+
+    shared_chunk = path = None
+    if shares and batch is not None and one_design:
+        shared_chunk = machine.chunk_length(_product_bytes(traits), room, _SHARED_CHUNK)
+        path = _path(traits, batch, size, machine)
+    route = Route(form, linear_solver, tuple(stages), validates=not traits.checked)
+    return Plan(route, traits.n, members, first_stages, chunk, threads, shared_chunk, path)
+
+
+def _shares_gram(traits: Traits, size: int, form: Form, linear_solver: LinearSolver) -> bool:
+    if traits.solver is None:
+        return traits.spectral and linear_solver.forms_gram and size >= _SHARING_PAYS
+    if issubclass(traits.solver, Spectral) and not linear_solver.forms_gram:
+        raise ValueError(
+            f"Spectral diagonalises a matrix of side {_unknowns(traits, form)}, which is too large "
+            f"for an X of shape {traits.n, traits.d}. Leave solver=None."
+        )
+    return issubclass(traits.solver, Spectral)
+
+
+def _second_order(traits: Traits, size: int, linear_solver: LinearSolver) -> list[Solver]:
+    methods = [_descent(traits)]
+    tall = traits.n >= 4 * ROWS_PER_COLUMN * size and traits.n * size**2 >= COSTLY_HESSIAN
+    only_rows_have_kinks = not (traits.smooth or traits.kinked or traits.constrained)
+    if tall and only_rows_have_kinks and linear_solver.forms_gram:
+        methods = [AugmentedLagrangian(), InteriorPoint(recentre=True)]
+    # Vertices must be exact for zeros to be; in float64, so are kinks, for users to see.
+    exact = traits.kinked or (traits.itemsize == 8 and not traits.smooth)
+    return [Crossover(tuple(methods))] if exact else methods
+
+
+def _descent(traits: Traits) -> Solver:
+    inequalities = not traits.smooth or traits.kinked or traits.constrained
+    return InteriorPoint() if inequalities else DampedNewton()
+
+
+def _first_order(traits: Traits) -> Solver:
+    if not traits.smooth:
+        raise ValueError(
+            "A regularizer without `terms` is fitted by ProjectedGradient, which needs a smooth "
+            "loss. Smooth the loss (SmoothedHinge, Huber), or use a built-in regularizer."
+        )
+    return ProjectedGradient()
+
+
+def _free_directions(traits: Traits, linear_solver: LinearSolver) -> list[Solver]:
+    """List the stages for directions that nothing restrains.
+
+    An eager call keeps them whatever its numbers, so that new ones never recompile its first stage.
+    """
+    free = traits.eager or not traits.restrained
+    stages: list[Solver] = []
+    if (free or traits.ridge) and linear_solver.forms_gram and traits.has_terms:
+        stages.append(MinimumNorm())
+    if free and traits.classifies and traits.smooth and not traits.quadratic:
+        stages.append(Separation())
+    return stages
+
+
+def _path(traits: Traits, batch: Batch, size: int, machine: Machine) -> Path | None:
+    """Plan warm starts if the members are many, and differ in one scalar of the regularizer."""
+    one_scalar = len(batch.varying) == 1 and batch.varies("data.regularizer") and traits.uniform
+    # One step solves a quadratic loss from anywhere, so a warm start would gain nothing.
+    if not one_scalar or size < _SHORTEST_PATH or traits.quadratic or traits.warm:
+        return None
+    anchors = max(size // _MEMBERS_PER_ANCHOR, _FEWEST_ANCHORS)
+    if machine.cache is None:
+        return Path(anchors, size)
+    return Path(*[min(anchors, _ANCHORS_IN_CACHE)] * 2)
+
+
+def _is_wide(traits: Traits) -> bool:
+    return traits.isotropic and traits.n < traits.d and traits.n <= LARGEST_FACTOR
+
+
+def _unknowns(traits: Traits, form: Form) -> int:
+    return (traits.n if form.row_space else traits.d) + traits.intercept
+
+
+def _linear_solver(n: int, size: int) -> LinearSolver:
+    if size <= min(LARGEST_FACTOR, max(2 * n, _CHEAP_FACTOR)):
+        return Cholesky()
+    return Woodbury() if n <= LARGEST_FACTOR else ConjugateGradients()
+
+
+def _form(traits: Traits, machine: Machine, *, row_space: bool, few_products: bool) -> Form:
+    n, d = traits.n, traits.d
+    # A block's copy may take an eighth of the budget.
+    block = min(max(traits.memory // (8 * (d + 1) * traits.itemsize), 1), n)
+    if not machine.sequential_sums:
+        return Form(machine, row_space, True, block, Summation.PRODUCT)
+    row_major = block < n or (few_products and d > _FEW_COLUMNS and n * d > _FEW_ENTRIES)
+    drifts = n > _LONG_SUM and traits.itemsize == 4
+    if row_major and block == n:
+        summation = Summation.RUNS_OR_TREE if drifts else Summation.RUNS
+    else:
+        summation = Summation.TREE if drifts else Summation.PRODUCT
+    return Form(machine, row_space, row_major, block, summation)
+
+
+def _product_bytes(traits: Traits) -> int:
+    """Estimate the memory of one member's step that uses products with X alone."""
+    return traits.itemsize * (4 * traits.n + 16 * traits.d)
+
+
+def _newton_bytes(traits: Traits, form: Form, linear_solver: LinearSolver) -> int:
+    """Estimate the memory of one member's Newton step."""
+    matrices = linear_solver.entries(traits.n, _unknowns(traits, form), form.rows_per_block)
+    vectors = (12 if traits.smooth else 32) * traits.n + 32 * traits.d
+    return traits.itemsize * (matrices + vectors)
+
+
+def sweeps_at_once(traits: Traits, batch: Batch, machine: Machine) -> int:
+    """Return how many reweightings of a sweep to fit as one batch, so as to fill the device."""
+    if machine.cache is not None:
+        return 1
+    affordable = traits.memory // (2 * batch.size * _product_bytes(traits))
+    return max(min(math.ceil(_BUSY_ENTRIES / (batch.size * traits.n)), affordable), 1)
+
+
+class DerivativePlan(NamedTuple):
+    """How a solution is refined and differentiated.
+
+    Attributes:
+        form, linear_solver: Those of the KKT system, which is always in the user's features.
+        descent: What first takes any solver's answer near the solution, unless it is there.
+        reduced_solver: Its linear solver if it works in the row space, and otherwise None.
+        chunk: How many members to factorise at a time.
+        right_sides: How many right sides of one factorisation to take at a time.
+        batch_chunk: How many members of a batch to differentiate at a time.
+    """
+
+    form: Form
+    linear_solver: LinearSolver
+    descent: Solver | None
+    reduced_solver: LinearSolver | None
+    chunk: int
+    right_sides: int
+    batch_chunk: int
+
+
+def derivative_plan(traits: Traits, machine: Machine) -> DerivativePlan:
+    """Choose how to differentiate one member."""
+    n, memory = traits.n, traits.memory
+    # Reverse mode makes products of its own, which drift over many rows unless X is transposed.
+    form = _form(traits, machine, row_space=False, few_products=n <= _LONG_SUM)
+    linear_solver = _linear_solver(n, traits.d + traits.intercept)
+    descent: Solver | None = _descent(traits) if traits.has_terms else ProjectedGradient()
+    second_order = traits.solver is None or issubclass(traits.solver, Newton | Spectral)
+    if descent == DampedNewton() and second_order and traits.exhaustive:
+        descent = None
+    reduces = _is_wide(traits) and machine.batched_qr
+    newton_bytes = min(_newton_bytes(traits, form, linear_solver), memory)
+    product_bytes = _product_bytes(traits)
+    return DerivativePlan(
+        form,
+        linear_solver,
+        descent,
+        _linear_solver(n, n + traits.intercept) if reduces else None,
+        machine.chunk_length(newton_bytes, memory),
+        machine.chunk_length(min(product_bytes, memory), memory, _RIGHT_SIDES),
+        machine.chunk_length(min(8 * product_bytes, memory), memory, _DERIVATIVE_CHUNK),
+    )

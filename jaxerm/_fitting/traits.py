@@ -1,0 +1,94 @@
+"""What is known of a task before anything is compiled."""
+
+from typing import NamedTuple, Self
+
+import jax
+import numpy as np
+
+from jaxerm._core.checks import is_traced
+from jaxerm._core.tolerances import default_tol
+from jaxerm._fitting.task import Batch, Task
+from jaxerm.regularizers._base import terms_of
+from jaxerm.regularizers._terms import Terms
+from jaxerm.solvers import Newton, Solver, Spectral
+
+
+class Traits(NamedTuple):
+    """The facts about one member from which the plan chooses."""
+
+    n: int
+    d: int
+    itemsize: int
+    intercept: bool
+    memory: int
+
+    smooth: bool
+    quadratic: bool
+    classifies: bool
+
+    has_terms: bool
+    """Whether the regularizer is spelt out, as second-order solvers need."""
+    ridge: bool
+    constrained: bool
+    kinked: bool
+    isotropic: bool
+    uniform: bool
+    """Whether its numbers are the same for all features."""
+    absent: bool
+    """Whether there is no regularizer."""
+    restrained: bool
+    """Whether its numbers are known to leave no direction free."""
+    spectral: bool
+    """Whether `Spectral` takes the loss with the regularizer."""
+
+    solver: type[Solver] | None
+    warm: bool
+    """Whether there is a starting point."""
+    exhaustive: bool
+    """Whether `tol` and `max_steps` are known to be no laxer than the defaults."""
+    checked: bool
+    """Whether all values but X's were concrete, and so have been checked."""
+    eager: bool = False
+    """Whether results can be looked at between one program and the next."""
+
+    @classmethod
+    def of(cls, task: Task, batch: Batch | None = None) -> Self:
+        """Read the traits off a task, for a call whose stages are compiled together."""
+        data, stop = task.data, task.stop
+        loss, regularizer = data.loss, data.regularizer
+        if batch is not None:  # Only the shapes of one member's numbers matter.
+            regularizer = jax.tree.map(
+                lambda number, mark: np.zeros(number.shape[mark:]),
+                regularizer,
+                batch.marks(regularizer, "data.regularizer"),
+            )
+        terms = terms_of(regularizer) or Terms()
+        has_terms, float64 = terms_of(regularizer) is not None, data.X.dtype == np.float64
+        known = has_terms and not is_traced(data.regularizer)
+        free = data.regularizer.map_numbers(np.asarray).unrestrained() if known else True
+        exhaustive = not is_traced(stop) and bool(
+            np.asarray(stop.tol) <= data.X.dtype.type(default_tol(loss.smooth, float64))
+            and np.asarray(stop.max_steps) >= Newton.default_steps
+        )
+        return cls(
+            *data.X.shape[-2:],
+            itemsize=data.X.dtype.itemsize,
+            intercept=data.intercept,
+            memory=task.memory,
+            smooth=loss.smooth,
+            quadratic=loss.quadratic,
+            classifies=loss._classifies,
+            has_terms=has_terms,
+            ridge=terms.l2 is not None,
+            constrained=bool(terms.limits),
+            kinked=terms.kinked,
+            isotropic=regularizer.isotropic,
+            uniform=all(number.ndim == 0 for number in jax.tree.leaves(regularizer)),
+            absent=has_terms and terms.l1 is None and terms.l2 is None and not terms.limits,
+            restrained=not is_traced(free) and not np.any(free),
+            spectral=Spectral.takes(loss, regularizer),
+            solver=None if task.solver is None else type(task.solver),
+            warm=task.init is not None,
+            exhaustive=exhaustive,
+            checked=not is_traced(task.with_data(X=None)),
+        )

@@ -1,0 +1,185 @@
+"""Solvers for (Aᵀ diag(rows) A + diag(diagonal)) x = rhs, where A is a design."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxerm._core.arithmetic import divide, epsilon, matmul, norm
+from jaxerm._core.control import loop
+from jaxerm._designs import Design
+from jaxerm._runtime.linalg import cholesky_solve, damped_cholesky
+
+Solve = Callable[[Array], Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class LinearSolver:
+    """A way to solve the system.
+
+    The matrix is scaled to a unit diagonal, so the scale of a column is immaterial, and damped at
+    the level of rounding, so it may be singular.
+    """
+
+    forms_gram: ClassVar[bool] = False
+    """Whether a matrix with a row and a column for each unknown is affordable."""
+
+    def factor(
+        self, design: Design, rows: Array, diagonal: Array, free: Any = True, gram: Any = None
+    ) -> Solve:
+        """Return a solver for the system restricted to the `free` coordinates; the rest get 0.
+
+        `rows` are non-negative. `gram` is `design.gram(rows)`, if that is known.
+        """
+        raise NotImplementedError
+
+    def entries(self, n: int, size: int, rows_per_block: int) -> int:
+        """Estimate how many numbers a factorisation holds at once."""
+        raise NotImplementedError
+
+
+class Cholesky(LinearSolver):
+    """A Cholesky factor of the Hessian."""
+
+    forms_gram: ClassVar[bool] = True
+
+    def factor(
+        self, design: Design, rows: Array, diagonal: Array, free: Any = True, gram: Any = None
+    ) -> Solve:
+        gram, machine = design.gram(rows) if gram is None else gram, design.form.machine
+        norms = design.column_max * jnp.sqrt(jnp.diagonal(gram))
+        inverse, ridge = _equilibrate(norms, diagonal, free)
+        upper = damped_cholesky(gram, design.column_max * inverse, ridge, machine)
+        return lambda rhs: inverse * cholesky_solve(upper, inverse * rhs, machine)
+
+    def entries(self, n: int, size: int, rows_per_block: int) -> int:
+        return rows_per_block * size + 4 * size**2
+
+
+class ConjugateGradients(LinearSolver):
+    """Conjugate gradients, by products with X alone."""
+
+    most_steps: ClassVar[int] = 500
+
+    def factor(
+        self, design: Design, rows: Array, diagonal: Array, free: Any = True, gram: Any = None
+    ) -> Solve:
+        system = _Scaled.of(design, rows, diagonal, free)
+        return system.solver(epsilon(diagonal) ** 0.4, self.most_steps, lambda residual: residual)
+
+    def entries(self, n: int, size: int, rows_per_block: int) -> int:
+        return rows_per_block * size
+
+
+class Woodbury(LinearSolver):
+    """Conjugate gradients, preconditioned by Woodbury's identity on an n × n factor."""
+
+    most_steps: ClassVar[int] = 50
+
+    def factor(
+        self, design: Design, rows: Array, diagonal: Array, free: Any = True, gram: Any = None
+    ) -> Solve:
+        system, machine = _Scaled.of(design, rows, diagonal, free), design.form.machine
+        # The identity divides by the ridge, so that is floored, and the result only approximate.
+        floored = jnp.maximum(system.ridge, epsilon(diagonal) ** 0.6)
+        kernel = design.kernel(system.root, system.inverse * lax.rsqrt(floored))
+        scales = lax.rsqrt(jnp.diagonal(kernel) + 1)
+        upper = damped_cholesky(kernel, scales, scales * scales, machine)
+
+        def precondition(residual: Array) -> Array:
+            rhs = scales * system.matvec(residual / floored)
+            return (
+                residual - system.rmatvec(scales * cholesky_solve(upper, rhs, machine))
+            ) / floored
+
+        return system.solver(16 * epsilon(diagonal), self.most_steps, precondition)
+
+    def entries(self, n: int, size: int, rows_per_block: int) -> int:
+        return n * size + 4 * n**2
+
+
+def _equilibrate(norms: Array, diagonal: Array, free: Any) -> tuple[Array, Array]:
+    """Return the factors that give the system a unit diagonal, and the scaled `diagonal`."""
+    inverse = jnp.where(free, divide(1, jnp.hypot(norms, jnp.sqrt(diagonal))), 0)
+    return inverse, jnp.where(inverse == 0, 1, jnp.square(jnp.sqrt(diagonal) * inverse))
+
+
+class _Scaled(NamedTuple):
+    """The system BᵀB + diag(ridge), for B = diag(root) A diag(inverse)."""
+
+    design: Design
+    root: Array
+    inverse: Array
+    ridge: Array
+
+    @classmethod
+    def of(cls, design: Design, rows: Array, diagonal: Array, free: Any) -> "_Scaled":
+        root = jnp.broadcast_to(jnp.sqrt(rows), design.shape[0])
+        return cls(design, root, *_equilibrate(design.column_norms(rows), diagonal, free))
+
+    def matvec(self, x: Array) -> Array:
+        return self.root * self.design.matvec(self.inverse * x)
+
+    def rmatvec(self, values: Array) -> Array:
+        return self.inverse * self.design.rmatvec(self.root * values)
+
+    def solver(self, accuracy: float, most: int, precondition: Solve) -> Solve:
+        def product(x: Array) -> Array:
+            return self.rmatvec(self.matvec(x)) + (self.ridge + 4 * epsilon(x)) * x
+
+        def solve(rhs: Array) -> Array:
+            scaled = conjugate_gradients(product, self.inverse * rhs, accuracy, most, precondition)
+            return self.inverse * scaled
+
+        return solve
+
+
+def bordered(solve: Solve, border: Array, corner: Array) -> Callable[..., tuple[Array, Array]]:
+    """Extend a solver for M to [[M, borderᵀ], [border, -corner]], with at most two new rows."""
+    if border.shape[0] == 0:
+        return lambda top, bottom: (solve(top), bottom)
+    solved = jax.vmap(solve)(border)
+    schur = matmul(solved, border.T) + corner
+    schur += jnp.diag(4 * epsilon(schur) * jnp.diagonal(schur) + (jnp.diagonal(schur) == 0))
+
+    def solve_both(top: Array, bottom: Array) -> tuple[Array, Array]:
+        x = solve(top)
+        rhs = matmul(border, x) - bottom
+        extra = rhs / schur[0] if rhs.size == 1 else jnp.linalg.solve(schur, rhs)
+        return x - matmul(extra, solved), extra
+
+    return solve_both
+
+
+class _Search(NamedTuple):
+    x: Array
+    residual: Array
+    direction: Array
+    energy: Array
+    steps: Array
+
+
+def conjugate_gradients(
+    product: Solve, rhs: Array, accuracy: float, most: int, precondition: Solve = lambda r: r
+) -> Array:
+    """Solve a semidefinite system. Unlike JAX's `cg`, stop safely when rounding breaks it down."""
+    size = norm(rhs)
+
+    def going(search: _Search) -> Array:
+        return (norm(search.residual) > accuracy) & (search.energy > 0) & (search.steps < most)
+
+    def step(search: _Search) -> _Search:
+        preconditioned = precondition(search.residual)
+        energy = jnp.sum(search.residual * preconditioned)
+        direction = preconditioned + energy / search.energy * search.direction
+        image = product(direction)
+        length = divide(jnp.sum(search.residual * direction), jnp.sum(direction * image))
+        x, residual = search.x + length * direction, search.residual - length * image
+        return _Search(x, residual, direction, energy, search.steps + 1)
+
+    zero = jnp.zeros_like(rhs)
+    start = _Search(zero, divide(rhs, size), zero, jnp.ones_like(size), jnp.int32(0))
+    return size * loop(going, step, start).x

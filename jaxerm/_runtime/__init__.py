@@ -1,0 +1,1 @@
+"""The machine, and how work is compiled and laid out on it."""

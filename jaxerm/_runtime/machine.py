@@ -1,0 +1,152 @@
+"""All that the library knows of hardware. Nothing else asks JAX what it runs on."""
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import math
+import numbers
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import jaxlib.version
+
+from jaxerm._core.arrays import format_bytes
+
+_ALLOCATOR_SHARE = {"gpu": 0.75}
+"""The part of a device's memory that JAX's allocator reports as its limit."""
+_UNKNOWN_MEMORY = 2**33
+_MOST_THREADS = 32
+"""More would wait for the interpreter's lock, and can overrun OpenBLAS's table of threads."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Machine:
+    """A kind of device, and how many there are. The defaults suit an accelerator.
+
+    Attributes:
+        platform: JAX's name for it.
+        memory: The bytes that each device has.
+        devices: How many a batch is spread over.
+        float64: Whether it can compute in float64.
+        cache: Chunks of about this many bytes beat larger ones; None if wider is always better.
+        threads: How many programs to run side by side; None for one on each core.
+        sequential_sums: Whether a matrix-vector product adds in sequence, so that float32 drifts
+            over many rows, and runs faster along long columns than along short rows.
+        batched_qr: Whether a batch of QR factorisations costs no call from the host for each.
+        lapack_deadlock: Whether a large batch of factorisations can hang. See `linalg`.
+    """
+
+    platform: str
+    memory: int
+    devices: int = 1
+    float64: bool = True
+    cache: int | None = None
+    threads: int | None = 1
+    sequential_sums: bool = False
+    batched_qr: bool = False
+    lapack_deadlock: bool = False
+
+    def budget(self, memory: float | None, needed: float = 0) -> int:
+        """Resolve the `memory` option, refusing a job whose smallest piece needs more."""
+        if memory is None:
+            memory = self.memory // 3
+        if not isinstance(memory, numbers.Real) or not 0 < memory < math.inf:
+            raise ValueError(f"memory must be a positive number of bytes, but it is {memory!r}.")
+        if needed > memory:
+            raise ValueError(
+                f"This job needs {format_bytes(needed)} of working memory for even one member, but "
+                f"the budget is {format_bytes(memory)}. Pass memory={math.ceil(needed)} or more, "
+                "or use fewer rows or columns."
+            )
+        return int(memory)
+
+    def chunk_length(self, member_bytes: float, memory: float | None, least: int = 1) -> int:
+        """Return how many members to take at once.
+
+        `least` is the length below which products that they share lose more than the cache gains.
+        """
+        member_bytes = max(int(member_bytes), 1)
+        chunk = self.budget(memory, member_bytes) // member_bytes
+        return chunk if self.cache is None else min(chunk, max(self.cache // member_bytes, least))
+
+    def workers(self) -> int:
+        """Return how many threads may run programs side by side."""
+        return min(self.threads or _cores(), _MOST_THREADS)
+
+
+CPU = Machine(
+    "cpu",
+    _UNKNOWN_MEMORY,
+    cache=2**22,
+    threads=None,
+    sequential_sums=True,
+    batched_qr=True,
+    lapack_deadlock=jaxlib.version.__version_info__ <= (0, 11, 0),
+)
+GPU = Machine("gpu", 80 * 10**9)
+TPU = Machine("tpu", 16 * 2**30, float64=False, batched_qr=True)
+
+_ASSUMED: contextvars.ContextVar[Machine | None] = contextvars.ContextVar("machine", default=None)
+
+
+@contextlib.contextmanager
+def assume(machine: Machine) -> Iterator[None]:
+    """Trace and run the programs of another machine, to check them without having it."""
+    token = _ASSUMED.set(machine)
+    try:
+        yield
+    finally:
+        _ASSUMED.reset(token)
+
+
+def machine_of(*trees: Any) -> Machine:
+    """Describe the device that a computation on these arrays will run on."""
+    if (assumed := _ASSUMED.get()) is not None:
+        return assumed
+    for leaf in jax.tree.leaves(trees):
+        if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.committed:
+            return _detect(next(iter(leaf.devices())).platform)
+    default = jax.default_device.value or jax.default_backend()
+    return _detect(getattr(default, "platform", default))
+
+
+@functools.cache
+def _detect(platform: str) -> Machine:
+    local, devices = jax.local_devices(backend=platform), jax.device_count(platform)
+    if (platform := local[0].platform) == "cpu":
+        # Several devices each have a thread already.
+        threads = None if devices == 1 else 1
+        memory = _host_memory() // len(local)
+        return dataclasses.replace(CPU, memory=memory, devices=devices, threads=threads)
+    limit = (local[0].memory_stats() or {}).get("bytes_limit")
+    memory = int(limit / _ALLOCATOR_SHARE.get(platform, 1)) if limit else _UNKNOWN_MEMORY
+    profile = TPU if platform == "tpu" else GPU
+    return dataclasses.replace(profile, platform=platform, memory=memory, devices=devices)
+
+
+def _host_memory(root: Path = Path("/")) -> int:
+    """Return the host's memory, or the least limit of the control groups around this process."""
+    if not hasattr(os, "sysconf"):
+        return _UNKNOWN_MEMORY
+    sizes = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    groups = [Path()]
+    with contextlib.suppress(OSError):
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+        groups += [Path(line.split(":", 2)[-1].lstrip("/")) for line in lines]
+    for group in {outer for inner in groups for outer in (inner, *inner.parents)}:
+        for name in (group / "memory.max", "memory" / group / "memory.limit_in_bytes"):
+            with contextlib.suppress(OSError, ValueError):  # No such file, or "max".
+                sizes.append(int((root / "sys/fs/cgroup" / name).read_text()))
+    return min(sizes)
+
+
+@functools.cache
+def _cores() -> int:
+    """Count the cores that the process's affinity and any container's quota allow."""
+    import joblib
+
+    return joblib.cpu_count()

@@ -1,0 +1,84 @@
+"""A regularizer near a point: its active set, and its term of the Lagrangian there."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+if TYPE_CHECKING:
+    from jaxerm.regularizers._base import Regularizer
+
+
+class ActiveFeatures(NamedTuple):
+    """Which piece of a regularizer is in force."""
+
+    fixed: Array
+    """The features held at a kink or a bound, of shape (d,)."""
+    binding: Array
+    """The constraints that hold with equality, of shape (k,)."""
+    side: Any
+    """Where each feature lies, in the model's own terms. A change in it shows in `fixed` too."""
+
+
+class RegularizerModel:
+    """What the gap and the KKT system need of a regularizer with k constraints.
+
+    θ, the negative gradient v of the mean loss, and curvatures have shape (d,); multipliers have
+    shape (k,). This default serves any separable regularizer, by differentiating its `prox`.
+    """
+
+    scales_slopes = True
+    """Whether dual points near the optimum must as a rule be scaled to be feasible."""
+
+    def __init__(self, regularizer: "Regularizer", like: Array) -> None:
+        self.regularizer = regularizer
+        self.zero = jnp.zeros(like.shape, like.dtype)
+
+    def multipliers(self, v: Array) -> Array:
+        """Return the best multipliers for v."""
+        return self.zero[:0]
+
+    def gap(self, theta: Array, v: Array, rounding: Array) -> tuple[Array, Array]:
+        """Return `fenchel_gap` for the most favourable vector within `rounding` of v."""
+        subgradient = theta + v - self.regularizer.prox(theta + v, 1)
+        return self.regularizer.fenchel_gap(
+            theta, jnp.clip(subgradient, v - rounding, v + rounding)
+        )
+
+    def identify(
+        self, theta: Array, v: Array, multipliers: Array, rate: Array, worth: Array, tolerance: Any
+    ) -> tuple[ActiveFeatures, Array]:
+        """Read the active set off θ and v, and also return the multipliers that go with it.
+
+        `rate` is a curvature for each feature, and `worth` an amount of objective. They make
+        multipliers comparable with slacks. A positive `tolerance` calls more near cases active.
+        """
+        if not self.regularizer.separable:
+            raise NotImplementedError(
+                f"{type(self.regularizer).__name__} has no `terms`, so it must be separable."
+            )
+        step = 1 / jnp.where(rate > 0, rate, 1)
+        probe = theta + (1 + tolerance) * step * v
+        _, slope = jax.jvp(lambda at: self.regularizer.prox(at, step), (probe,), (self.zero + 1,))
+        return ActiveFeatures(slope == 0, jnp.zeros(0, bool), (probe, step)), multipliers
+
+    def restrict(self, theta: Array, active: ActiveFeatures) -> Array:
+        """Move the fixed features to where they are held, differentiably in the regularizer."""
+        return jnp.where(active.fixed, self.regularizer.prox(*active.side), theta)
+
+    def lagrangian(self, theta: Array, multipliers: Array, active: ActiveFeatures) -> Array:
+        """Evaluate the smooth piece in force, with its constraints, at a restricted θ."""
+        return self.regularizer.penalty(theta)
+
+    def curvature(self, theta: Array, multipliers: Array) -> Array:
+        """Return the diagonal of that function's Hessian."""
+        return jax.jvp(jax.grad(self.regularizer.penalty), (theta,), (self.zero + 1,))[1]
+
+    def normals(self, theta: Array, active: ActiveFeatures) -> Array:
+        """Return the gradients of the constraints, of shape (k, d)."""
+        return self.zero[None][:0]
+
+    def loose(self, least: Array) -> Any:
+        """Mark the features that nothing restrains, or only a curvature below `least`."""
+        return self.regularizer.unrestrained()

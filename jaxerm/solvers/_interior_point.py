@@ -1,0 +1,174 @@
+"""Mehrotra's (1992) interior-point method, for kinks in the loss, l1 terms and balls."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxerm._core.arithmetic import matmul
+from jaxerm._core.control import select, vary_together, when_any
+from jaxerm._core.module import static
+from jaxerm._problem.linear_solvers import Solve, bordered
+from jaxerm._problem.problem import Problem
+from jaxerm.solvers._barrier import EpigraphBarrier, Pairs, RegularizerBarrier
+from jaxerm.solvers._base import Incumbent, Stop
+from jaxerm.solvers._central_path import (
+    advance,
+    centring_targets,
+    mean_product,
+    room,
+    starting_pairs,
+)
+from jaxerm.solvers._damped_newton import Damping, Direction, damped_step
+from jaxerm.solvers._descent import Descent, Iterate, Setting
+
+_TO_BOUNDARY = 0.99
+_FINAL_BARRIER = 1 / 16
+"""Barriers narrow to this share of the gap that counts as converged, and no further."""
+_RECENTRING = 1 / 100
+"""The share of the objective by which barriers open around another method's point."""
+_LEAST_RIDGE = 1 / 512
+"""The ridge, relative to the stiffness, that rows on a kink must outweigh even if there is none."""
+_MODEL_ERROR = 1 / 32
+"""The share of a step's curvature that barriers on |θ| must stay above."""
+
+Families = dict[str, Pairs]
+
+
+class _Memory(NamedTuple):
+    pairs: Families
+    damping: Damping
+
+
+class _Corrected(NamedTuple):
+    direction: Direction
+    changes: Families
+    primal: Array
+    dual: Array
+    """The longest steps that the slacks and the multipliers allow."""
+
+
+class InteriorPoint(Descent):
+    """Mehrotra's interior-point method."""
+
+    recentre: bool = static(default=False)
+    """Whether the start is another method's point, which may lie too near the boundary."""
+
+    def solve(self, problem: Problem, progress: Incumbent, stop: Stop) -> Incumbent:
+        if not self.recentre:
+            return super().solve(problem, progress, stop)
+        wider = progress._replace(gap=progress.gap + _RECENTRING * progress.objective)
+        new = super().solve(problem, wider, stop)
+        slopes = new.slopes if progress.slopes is None else progress.slopes
+        old = progress._replace(steps=new.steps, history=new.history, slopes=slopes)
+        return select(new.gap < old.gap, new, old)
+
+    def _blank_memory(self, problem: Problem, x: Array, u: Array) -> _Memory:
+        shapes = jax.eval_shape(starting_pairs, problem, x, u, problem.baseline, problem.baseline)
+        return _Memory(jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), shapes), Damping.none(x))
+
+    def _review(
+        self, problem: Problem, iterate: Iterate, first: Array, objective: Array, gap: Array
+    ) -> tuple[_Memory, Array]:
+        def opened(_: Families) -> Families:
+            return vary_together(starting_pairs(problem, iterate.x, iterate.u, objective, gap), gap)
+
+        pairs = when_any(first, opened, vary_together(iterate.memory.pairs, gap))
+        return iterate.memory._replace(pairs=pairs), mean_product(problem, pairs)
+
+    def _step(self, problem: Problem, iterate: Iterate, setting: Setting) -> Iterate:
+        theta = problem.theta(iterate.x)
+        barrier = RegularizerBarrier(problem.regularizer, theta, iterate.memory.pairs)
+        step = _smooth_step if problem.loss.smooth else _kinked_step
+        return step(problem, iterate, setting, barrier)
+
+
+def _smooth_step(
+    problem: Problem, iterate: Iterate, setting: Setting, barrier: RegularizerBarrier
+) -> Iterate:
+    pairs, damping = iterate.memory
+    curvature, _, added = damping.apply(problem, iterate.u, setting.stiffness)
+    solve = setting.factor(
+        curvature, problem.pad(barrier.diagonal) + added, _free(problem, barrier)
+    )
+
+    def model_error(move: Array) -> Array:
+        # Barriers must outlast the error of the loss's quadratic model. That of a ball weighs
+        # little, so it must stay wider if it is the only one.
+        return problem.mean(curvature * move * move) * (_MODEL_ERROR if "size" in pairs else 1)
+
+    slopes = problem.loss.phi_prime(iterate.u)
+    direction, changes, primal, dual = _predict_and_correct(
+        problem, setting, barrier, solve, lambda _: slopes, lambda *_: {}, model_error
+    )
+    # The slopes of a smooth loss are tied to x, so the multipliers must keep in step.
+    longest = jnp.minimum(primal, dual)
+    new, length = damped_step(
+        problem, iterate, setting, damping, direction, barrier.diagonal, longest
+    )
+    memory = _Memory(advance(pairs, changes, length, length), new.memory)
+    return new._replace(memory=memory, rough=new.rough & (not barrier.model.terms.kinked))
+
+
+def _kinked_step(
+    problem: Problem, iterate: Iterate, setting: Setting, barrier: RegularizerBarrier
+) -> Iterate:
+    pairs = iterate.memory.pairs
+    # The d or so rows on a kink need outweigh only the ridge, and that by no more than this.
+    ridge = problem.relative_ridge(barrier.theta, barrier.ridge) + _LEAST_RIDGE * setting.stiffness
+    softness = min(problem.d / problem.n, 1) * problem.eps**0.5 / ridge
+    rows = EpigraphBarrier(problem.loss.lines(), iterate.u, pairs["rows"], softness=softness)
+    solve = setting.factor(rows.curvature, problem.pad(barrier.diagonal), _free(problem, barrier))
+    direction, changes, primal, dual = _predict_and_correct(
+        problem,
+        setting,
+        barrier,
+        solve,
+        lambda targets: rows.slope(rows.respond(0, targets["rows"])),
+        lambda move, targets: {"rows": rows.respond(move, targets["rows"])},
+        lambda _: 0,
+    )
+    primal, dual = (jnp.where(setting.going, length, 0) for length in (primal, dual))
+    slopes = rows.slope(jax.tree.map(lambda change: dual * change, changes["rows"]))
+    x = iterate.x + primal * direction.step
+    memory = iterate.memory._replace(pairs=advance(pairs, changes, primal, dual))
+    return Iterate(x, problem.loss_inputs(x), slopes, memory, jnp.zeros_like(iterate.rough))
+
+
+def _free(problem: Problem, barrier: RegularizerBarrier) -> Array:
+    return problem.pad(jnp.logical_not(barrier.model.pinned), True)
+
+
+def _predict_and_correct(
+    problem: Problem,
+    setting: Setting,
+    barrier: RegularizerBarrier,
+    solve: Solve,
+    slopes: Callable[[Any], Array],
+    respond: Callable[[Array, Any], Families],
+    model_error: Callable[[Array], Any],
+) -> _Corrected:
+    """Aim the products of slacks and multipliers at zero, then at what that step showed feasible.
+
+    For these targets, `slopes` gives the loss's slopes, and `respond` the changes in its own pairs.
+    """
+    pairs, border = barrier.pairs, problem.pad(barrier.border)
+    solve_both = bordered(solve, border, barrier.corner)
+
+    def aim(targets: dict[str, Any]) -> tuple[Direction, Families]:
+        gradient, rhs = barrier.residuals(targets)
+        downhill = -problem.loss_gradient(slopes(targets)) - problem.pad(gradient)
+        step, rise = solve_both(downhill, rhs)
+        move = problem.input_step(step)
+        changes = barrier.respond(problem.theta(step), rise, targets) | respond(move, targets)
+        return Direction(step, move, jnp.sum((downhill - matmul(rise, border)) * step)), changes
+
+    predictor, changes = aim({name: (0,) * len(family.slack) for name, family in pairs.items()})
+    floor = _FINAL_BARRIER * problem.allowance(setting.objective, setting.tol)
+    floor += model_error(predictor.move)
+    direction, changes = aim(centring_targets(problem, pairs, changes, floor))
+    primal, dual = (_TO_BOUNDARY * r for r in room(pairs, changes, 1 / _TO_BOUNDARY))
+    primal = jnp.minimum(primal, barrier.longest_step(problem.theta(direction.step)))
+    return _Corrected(direction, changes, primal, dual)
