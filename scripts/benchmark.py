@@ -1,18 +1,25 @@
 """Time jaxerm beside its peers at equal accuracy, on the device that JAX has.
 
+W1 to W9 are compiled calls. F1 to F6 are first answers, each in a new process with empty caches.
 Writes benchmark.json and benchmark.png. docs/benchmarks.md gives the method.
 """
 
 import argparse
 import dataclasses
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
-from benchmarks import workloads
+from benchmarks import first_answers, side_by_side, workloads
 from benchmarks.method import Row
+from benchmarks.processes import Settings
 from matplotlib.figure import Figure
 
 import jaxerm as je
+
+SIDE_BY_SIDE = "against-baseline"
+JOBS = [*first_answers.ALL, SIDE_BY_SIDE, *workloads.ALL]
+"""In running order. This process claims the device last, when the others are done with it."""
 
 
 class NoDataError(Exception):
@@ -20,8 +27,11 @@ class NoDataError(Exception):
 
 
 def describe(row: Row) -> str:
-    line = f"{row.name:12} {1e3 * row.seconds:9.1f} ms, first call {row.first_call:4.1f} s"
+    line = f"{row.name:24} {1e3 * row.seconds:9.1f} ms"
+    line += "" if row.first_call is None else f", first call {row.first_call:4.1f} s"
     line += "" if row.error is None else f", error {row.error:.0e}"
+    if (share := row.share_of_baseline) is not None:
+        line += f" | {share:.2f} of the baseline's time ({1e3 * row.baseline_seconds:.1f} ms)"
     if row.ratio is not None:
         line += f" | {row.ratio:.3g}x the speed of {row.peer} ({1e3 * row.peer_seconds:.1f} ms)"
     elif row.peer != "none":
@@ -45,14 +55,33 @@ def chart(rows: list[Row]) -> Figure:
     return figure
 
 
-def main(arguments: list[str] | None = None) -> None:
+def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    standard = [name for name in workloads.ALL if name != "scale"]
     parser.add_argument("data", nargs="?", help="a LIBSVM file for W2 and W7, such as a9a")
     parser.add_argument("--rows", type=int, help="use only the first rows of that file")
-    parser.add_argument("--only", nargs="+", choices=workloads.ALL, default=standard)
+    parser.add_argument("--only", nargs="+", choices=JOBS)
+    parser.add_argument("--repeats", type=int, default=3, help="runs of each of F1 to F6")
+    parser.add_argument(
+        "--baseline",
+        type=lambda path: Path(path).resolve(),
+        help=f"another checkout, timed in turn on F1 to F6 and, by {SIDE_BY_SIDE}, on W1 to W9",
+    )
     parser.add_argument("--out", type=Path, default=Path("results/benchmark"))
     options = parser.parse_args(arguments)
+    if options.repeats < 1:
+        parser.error("--repeats must be at least 1")
+    if options.baseline and not (options.baseline / "jaxerm" / "__init__.py").is_file():
+        parser.error(f"{options.baseline} is not a checkout: it has no jaxerm/__init__.py")
+    if options.only is None:
+        options.only = set(JOBS) - {"scale", None if options.baseline else SIDE_BY_SIDE}
+    if SIDE_BY_SIDE in options.only and not options.baseline:
+        parser.error(f"{SIDE_BY_SIDE} needs --baseline")
+    return options
+
+
+def main(arguments: list[str] | None = None) -> None:
+    options = parse(arguments)
+    settings = Settings(Path(je.__file__).resolve().parents[1], options.baseline, options.repeats)
 
     def real() -> tuple[np.ndarray, np.ndarray]:
         if options.data is None:
@@ -60,15 +89,25 @@ def main(arguments: list[str] | None = None) -> None:
         X, y = je.io.load(options.data)
         return np.float32(X[: options.rows]), np.where(y[: options.rows] > 0, 1, -1).astype("f4")
 
+    def run(name: str) -> Iterable[Row]:
+        if name in first_answers.ALL:
+            return first_answers.ALL[name](settings)
+        if name == SIDE_BY_SIDE:
+            return side_by_side.compare(settings, real() if options.data else None)
+        return workloads.ALL[name](real)
+
     rows = []
-    for name in options.only:
+    for name in sorted(set(options.only), key=JOBS.index):
         try:
-            for row in workloads.ALL[name](real):
+            for row in run(name):
                 rows.append(row)
                 print(describe(row), flush=True)
         except NoDataError:
-            print(f"{name:12} skipped: it needs a LIBSVM file")
-    table = [dataclasses.asdict(row) | {"ratio": row.ratio} for row in rows]
+            print(f"{name:24} skipped: it needs a LIBSVM file")
+    table = [
+        dataclasses.asdict(row) | {"ratio": row.ratio, "share_of_baseline": row.share_of_baseline}
+        for row in rows
+    ]
     options.out.mkdir(parents=True, exist_ok=True)
     je.io.save(options.out / "benchmark.json", {"rows": table}, seed=0)
     if any(row.ratio for row in rows):

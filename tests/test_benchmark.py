@@ -2,8 +2,12 @@
 
 import benchmark
 import numpy as np
+import pytest
+from benchmarks import first_answers, processes, references
+from benchmarks.data import synthetic
 from benchmarks.method import Peer, Row, fastest
-from benchmarks.workloads import Contest, synthetic
+from benchmarks.workloads import Contest
+from sklearn.linear_model import LogisticRegression
 
 import jaxerm as je
 
@@ -37,3 +41,61 @@ def test_results_are_written(tmp_path, monkeypatch, capsys):
     assert "skipped: it needs a LIBSVM file" in capsys.readouterr().out
     assert je.io.restore(tmp_path / "benchmark.json").results["rows"][0]["ratio"] == 8
     assert (tmp_path / "benchmark.png").stat().st_size
+
+
+def checkout(folder, source):
+    (folder / "jaxerm").mkdir(parents=True)
+    (folder / "jaxerm" / "__init__.py").write_text(source)
+    return folder
+
+
+def test_a_new_process_has_the_chosen_checkout_and_no_caches(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path))
+    script = """
+import os, jaxerm
+cache = os.environ["XDG_CACHE_HOME"]
+print(jaxerm.name, os.path.exists(cache), "JAX_COMPILATION_CACHE_DIR" in os.environ)
+os.makedirs(cache, exist_ok=True)"""
+    other = checkout(tmp_path, "name = 'other'")
+    for _ in range(2):
+        with processes.sandbox(other) as box:
+            assert box.run("-c", script)[1] == "other False False\n"
+            assert box.run("-c", script)[1] == "other True False\n"
+    with processes.sandbox(other) as box, pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        box.run("-c", "1 / 0")
+
+
+def test_sides_take_turns():
+    clock = iter(range(6))
+    sides = dict.fromkeys("ab", clock.__next__)
+    assert processes.interleaved(sides, 3) == {"a": [0, 3, 4], "b": [1, 2, 5]}
+
+
+def test_compilations_are_counted_and_a_baseline_that_always_compiles_is_stopped(tmp_path):
+    source = """
+import jax
+L2Penalty, double = float, jax.jit(lambda y: 2 * y)
+def fit(X, y, *_, **__):
+    return double(y[:{}])"""
+    ours, theirs = (checkout(tmp_path / str(n), source.format(n)) for n in (105, None))
+    (row,) = first_answers.f6(processes.Settings(ours, theirs, 1))
+    assert (row.notes["compilations"], row.notes["fits tried"]) == (2, 200)
+    assert row.notes["the baseline's fits tried"] == 5
+    assert row.notes["the baseline's compilations a fit"] == 1
+    assert "of the baseline's time" in benchmark.describe(row)
+
+
+@pytest.mark.parametrize(
+    "arguments", [["--only", "against-baseline"], ["--baseline", "nowhere"], ["--repeats", "0"]]
+)
+def test_bad_options_are_refused(arguments):
+    with pytest.raises(SystemExit):
+        benchmark.parse(arguments)
+
+
+def test_the_reference_agrees_with_scikit_learn():
+    X, y = synthetic(40, 3)
+    model = LogisticRegression(C=1 / (0.1 * 40), solver="newton-cholesky", tol=1e-12)
+    model.fit(X.astype(float), y)
+    theta, _ = references.logistic_optimum(references.with_ones(X), y, np.array([0.1] * 3 + [0]))
+    np.testing.assert_allclose(theta, np.append(model.coef_, model.intercept_), atol=1e-8)

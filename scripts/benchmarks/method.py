@@ -22,16 +22,21 @@ class Row:
     name: str
     workload: str
     seconds: float
-    first_call: float
+    first_call: float | None
     error: float | None = None
     peer: str = "none"
     peer_seconds: float | None = None
     peer_error: float | None = None
     notes: dict[str, Any] = field(default_factory=dict)
+    baseline_seconds: float | None = None
 
     @property
     def ratio(self) -> float | None:
         return None if self.peer_seconds is None else self.peer_seconds / self.seconds
+
+    @property
+    def share_of_baseline(self) -> float | None:
+        return None if self.baseline_seconds is None else self.seconds / self.baseline_seconds
 
 
 class Timing(NamedTuple):

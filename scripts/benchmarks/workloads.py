@@ -10,28 +10,15 @@ import joblib
 import numpy as np
 
 import jaxerm as je
-from benchmarks import peers
+from benchmarks import calls, peers
+from benchmarks.data import PENALTIES, synthetic
 from benchmarks.method import Peer, Row, fastest, measure
 
-PENALTIES = np.logspace(0, -5, 256, dtype="f4")
 _LOSSES = {
     "logistic": lambda y, z: np.logaddexp(0, -y * z),
     "hinge": lambda y, z: np.maximum(1 - y * z, 0),
     "square": lambda y, z: (z - y) ** 2 / 2,
 }
-
-
-@functools.lru_cache(2)
-def synthetic(*shape: int) -> tuple[np.ndarray, np.ndarray]:
-    """Draw Gaussian rows with E‖x‖² = 1 and spectrum k^-1.5, and logistic labels."""
-    rng, d = np.random.default_rng(0), shape[-1]
-    spread = np.arange(1, d + 1) ** -0.75
-    mixing = spread[:, None] / np.linalg.norm(spread) * np.linalg.qr(rng.normal(size=(d, d)))[0]
-    truth = rng.normal(size=d)
-    truth *= 3 / np.linalg.norm(mixing @ truth)
-    X = rng.standard_normal(shape, "f4") @ mixing.astype("f4")
-    chance = 1 / (1 + np.exp(-X @ truth.astype("f4")))
-    return X, np.where(rng.random(shape[:-1]) < chance, 1, -1).astype("f4")
 
 
 class Contest:
@@ -124,7 +111,7 @@ def w1(real: Any) -> Iterator[Row]:
 
 def w2(real: Any) -> Iterator[Row]:
     X, y = real()
-    penalties = np.logspace(0, -5, 64, dtype="f4")
+    penalties = calls.REAL_PENALTIES
     contest = Contest(je.sweep, X, y, "logistic", je.L2Penalty(penalties))
     workload = f"logistic, real {len(X):,}×{X.shape[1]}, 64 λ"
     yield contest.row("W2", workload, peers.logistic_path(X, y, penalties))
@@ -158,29 +145,22 @@ def w5(real: Any) -> Iterator[Row]:
 
 def w6(real: Any) -> Iterator[Row]:
     X, _ = synthetic(100_000, 100)
-    on_device, draws = jnp.asarray(X), 4096
-
-    @jax.jit
-    def both(key: jax.Array, X: jax.Array) -> list:
-        classes = [je.classes.Linear(ball(1.0)) for ball in (je.L2Ball, je.L1Ball)]
-        estimates = [je.rademacher(key, linear, X, draws=draws) for linear in classes]
-        return [(estimate.value, estimate.stderr) for estimate in estimates]
 
     def by_sign_matrix(_: float) -> np.ndarray:
         rng, sums = np.random.default_rng(0), []
-        for _ in range(draws // 128):
+        for _ in range(calls.DRAWS // 128):
             bits = np.unpackbits(rng.integers(0, 256, (128, len(X) // 8), np.uint8), axis=1)
             sums.append(2 * (bits.astype("f4") @ X))
         means = (np.concatenate(sums) - X.sum(0)) / len(X)
         return np.array([np.linalg.norm(means, p, axis=1).mean() for p in (2, np.inf)])
 
-    ours, first_call, seconds = measure(lambda: both(jax.random.key(0), on_device))
+    ours, first_call, seconds = measure(calls.w6())
     value, stderr = np.array(ours).T
     peer = Peer("NumPy sign matrix times X", by_sign_matrix, (0,))
     against = fastest([peer], lambda theirs: float(np.max(np.abs(theirs - value) / stderr)), 6)
     notes = {
         "standard errors apart": against.pop("peer_error", None),
-        "seconds to read X": measure(on_device.sum).seconds,
+        "seconds to read X": measure(jnp.asarray(X).sum).seconds,
     }
     workload = "ℓ2 and ℓ1 Rademacher complexity, 100,000×100, 4,096 draws"
     yield Row("W6", workload, seconds, first_call, notes=notes, **against)
@@ -198,25 +178,15 @@ def w7(real: Any) -> Iterator[Row]:
 
 
 def w8(real: Any) -> Iterator[Row]:
-    X, y = map(jnp.asarray, synthetic(12_000, 100))
-    data = X[:10_000], y[:10_000], X[10_000:], y[10_000:]
-
-    def validation(lam: jax.Array, X: Any, y: Any, X_held: Any, y_held: Any) -> jax.Array:
-        return je.risk(je.fit(X, y, "logistic", je.L2Penalty(lam)), X_held, y_held, "logistic")
-
-    lam, compiled = jnp.full(100, 1e-3, "f4"), jax.jit(jax.grad(validation))
-    _, first_call, seconds = measure(lambda: compiled(lam, *data))
-    one_fit = measure(lambda: je.fit(*data[:2], "logistic", je.L2Penalty(lam))).seconds
+    _, first_call, seconds = measure(calls.w8())
+    X, y = (array[:10_000] for array in synthetic(12_000, 100))
+    one_fit = measure(calls.fitting(je.fit, X, y, "logistic", je.L2Penalty, [1e-3] * 100)).seconds
     workload = "gradient of a validation loss in 100 penalties, 10,000×100"
     yield Row("W8", workload, seconds, first_call, None, "one jaxerm fit", one_fit)
 
 
 def w9(real: Any) -> Iterator[Row]:
-    X, _ = synthetic(10_000, 100)
-    rng = np.random.default_rng(1)
-    scores = X @ (rng.normal(size=100) * (rng.random(100) < 0.2))
-    y = (3 * scores / scores.std() + rng.normal(size=len(X))).astype("f4")
-    penalties = float(je.largest_l1_penalty(X, y, "square")) * np.logspace(0, -3, 100, dtype="f4")
+    X, y, penalties = calls.lasso_problem()
     contest = Contest(je.sweep, X, y, "square", je.L1Penalty(penalties))
     yield contest.row("W9", "lasso, 10,000×100, 100 λ", peers.sklearn_lasso(X, y, penalties))
     yield contest.row("W9 skglm", "the same", peers.skglm_lasso(X, y, penalties))
@@ -225,12 +195,12 @@ def w9(real: Any) -> Iterator[Row]:
 def scale(real: Any) -> Iterator[Row]:
     """Grow W1, W4 and W6 tenfold twice, within a budget of 256 MiB."""
     memory, key, linear = 2**28, jax.random.key(0), je.classes.Linear(je.L2Ball(1.0))
-    calls = {
+    jobs = {
         "W1": lambda k, X, y: je.sweep(X, y, "logistic", je.L2Penalty(PENALTIES), memory=memory),
         "W4": lambda k, X, y: je.fit_batch(X, y, "logistic", je.L2Penalty(1e-3), memory=memory),
         "W6": lambda k, X, y: je.rademacher(key, linear, X, draws=4096 * k, memory=memory).value,
     }
-    for name, call in calls.items():
+    for name, call in jobs.items():
         for k in (1, 10, 100):
             shape = {"W1": (10_000 * k, 100), "W4": (2000 * k, 200, 20), "W6": (100_000, 100)}[name]
             arrays = [jnp.asarray(array) for array in synthetic.__wrapped__(*shape)]
