@@ -1,0 +1,1 @@
+"""The parts of gpu_compile_check.py."""
