@@ -63,7 +63,10 @@ def f1(settings: Settings) -> Iterator[Row]:
         ("hinge fit", (500, 30), LAM, f"fit({problem.replace('logistic', 'hinge')})"),
     ):
         workload = f"first {call} on {'×'.join(map(str, shape))}, {np.size(lam)} λ"
-        blanks = {"names": f"L2Penalty, {call.partition('(')[0]}", "call": call}
+        imports = f"from jaxerm import L2Penalty, {call.partition('(')[0]}"
+        if label == "ERMClassifier":
+            imports = "from jaxerm.estimators import ERMClassifier"
+        blanks = {"imports": imports, "call": call}
         yield _one_call(settings, f"F1 {label}", workload, _arrays(shape, lam), **blanks)
 
 
@@ -126,7 +129,7 @@ def f5(settings: Settings) -> Iterator[Row]:
     for name, loss in ("F5", "square"), ("F5 logistic", "logistic"):
         size = f'(fit_batch(X, y, "{loss}", L2Penalty(lam)).theta ** 2).sum()'
         blanks = {
-            "names": "L2Penalty, fit_batch",
+            "imports": "from jaxerm import L2Penalty, fit_batch",
             "call": f"jax.jit(jax.grad(lambda X: {size}))(X)",
         }
         workload = f"first jit(grad) in X through 40 {loss} fits of 25×64"

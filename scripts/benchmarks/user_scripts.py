@@ -4,7 +4,7 @@ ONE_CALL = """
 import time
 import jax
 import numpy as np
-from jaxerm import {names}
+{imports}
 
 X, y, lam = np.load("X.npy"), np.load("y.npy"), np.load("lam.npy")[()]
 start = time.perf_counter()
