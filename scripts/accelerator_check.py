@@ -1,19 +1,31 @@
 """Check float32 products, gaps and derivatives on the device at hand, then time it.
 
 The references are float64 NumPy and SciPy on the host. Exits non-zero if a check fails.
+With PyTorch installed, its batched Newton is timed on the same device, at equal accuracy.
 """
 
 import argparse
+import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # The checkout need not be installed.
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from benchmarks.method import measure
-from benchmarks.workloads import PENALTIES, synthetic
+from benchmarks import calls
+from benchmarks.data import PENALTIES, synthetic
+from benchmarks.method import fastest, measure
+from benchmarks.references import (
+    l1_logistic_optimum,
+    logistic_objective,
+    logistic_optimum,
+    logistic_path,
+    with_ones,
+)
 from scipy.optimize import minimize
-from scipy.special import expit
 
 import jaxerm as je
 
@@ -29,29 +41,20 @@ def products() -> Iterator[Check]:
     yield "products keep float32's digits", float(np.abs(scores - 256.0625).max()), 0
 
 
-def logistic_optimum(X: np.ndarray, y: np.ndarray, lam: float) -> tuple[np.ndarray, np.ndarray]:
-    """Return the minimiser and the Hessian there, by Newton's method."""
-    theta = np.zeros(X.shape[1])
-    for _ in range(30):
-        wrong = expit(-y * (X @ theta))
-        hessian = (X.T * wrong * (1 - wrong)) @ X / len(y) + lam * np.eye(len(theta))
-        theta -= np.linalg.solve(hessian, lam * theta - X.T @ (y * wrong) / len(y))
-    return theta, hessian
+def certified(name: str, fit: je.Fit, excess: np.ndarray, slack: float = 3e-7) -> Iterator[Check]:
+    """`excess` is the objective less the reference's."""
+    yield f"{name}: members that did not converge", int(np.sum(~fit.converged)), 0
+    beyond = np.abs(excess) - np.asarray(fit.gap)
+    yield f"{name}: distance from the optimum beyond the gap", float(np.max(beyond)), slack
 
 
 def smooth_fits() -> Iterator[Check]:
     X, y = synthetic(2000, 30)
-    lams, exact = PENALTIES[::4], X.astype(float)
-    optima, hessians = zip(*(logistic_optimum(exact, y, lam) for lam in lams), strict=True)
-
-    def objective(thetas: np.ndarray) -> np.ndarray:
-        thetas = np.asarray(thetas, float)
-        return np.logaddexp(0, -y * (thetas @ exact.T)).mean(1) + lams * (thetas**2).sum(1) / 2
-
+    lams = PENALTIES[::4]
+    optima, hessians = zip(*(logistic_optimum(X, y, lam) for lam in lams), strict=True)
     fits = je.sweep(X, y, "logistic", je.L2Penalty(lams))
-    yield "logistic members that did not converge", int(np.sum(~fits.converged)), 0
-    excess = objective(fits.theta) - objective(optima) - fits.gap
-    yield "logistic suboptimality beyond the gap", float(excess.max()), 3e-7
+    found, best = (logistic_objective(X, y, lams[:, None], t) for t in (fits.theta, optima))
+    yield from certified("logistic sweep", fits, found - best)
 
     def solution(lam: jax.Array) -> jax.Array:
         return je.fit(X, y, "logistic", je.L2Penalty(lam)).theta
@@ -60,6 +63,48 @@ def smooth_fits() -> Iterator[Check]:
     for mode in (jax.jacfwd, jax.jacrev):
         error = np.linalg.norm(jax.jit(mode(solution))(lams[40]) - rate) / np.linalg.norm(rate)
         yield f"logistic derivative by {mode.__name__}, relative", float(error), 1e-3
+
+
+def other_regularizers() -> Iterator[Check]:
+    X, y = synthetic(2000, 30)
+
+    def risk(theta: Any) -> float:
+        return logistic_objective(X, y, 0, theta)
+
+    shifted, lams = with_ones(X + 1), np.append(np.full(30, 1e-3), 0)
+    fit = je.fit(X + 1, y, "logistic", je.L2Penalty(1e-3), intercept=True)
+    thetas = [np.append(fit.theta, fit.intercept), logistic_optimum(shifted, y, lams)[0]]
+    found, best = logistic_objective(shifted, y, lams, thetas)
+    yield from certified("intercept", fit, found - best)
+
+    fit, optimum = je.fit(X, y, "logistic", je.L1Penalty(5e-3)), l1_logistic_optimum(X, y, 5e-3)
+    found, best = (risk(t) + 5e-3 * np.abs(np.float64(t)).sum() for t in (fit.theta, optimum))
+    yield from certified("l1 penalty", fit, found - best)
+    yield "l1 penalty: zeros that differ", int(np.sum((fit.theta == 0) != (optimum == 0))), 0
+
+    optimum = logistic_optimum(X, y, 1e-3)[0]  # It is the minimiser over the ball that it lies on.
+    radius = float(np.linalg.norm(optimum))
+    fit = je.fit(X, y, "logistic", je.L2Ball(radius))
+    yield from certified("l2 ball", fit, risk(fit.theta) - risk(optimum))
+    yield "l2 ball: overshoot, relative", np.linalg.norm(np.float64(fit.theta)) / radius - 1, 1e-6
+
+    fit = je.fit(X, y, "logistic")
+    yield from certified(
+        "no regularizer", fit, risk(fit.theta) - risk(logistic_optimum(X, y, 0)[0])
+    )
+
+
+def double_precision() -> Iterator[Check]:
+    if jax.default_backend() == "tpu":
+        print("Skipped float64: a TPU does not have it.")
+        return
+    X, y = synthetic(2000, 30)
+    with jax.enable_x64(True):
+        fit = jax.device_get(je.fit(X.astype(float), y, "logistic", je.L2Penalty(1e-3)))
+        found, best = logistic_objective(X, y, 1e-3, [fit.theta, logistic_optimum(X, y, 1e-3)[0]])
+        checks = list(certified("float64", fit, found - best, 1e-14))
+    yield from checks
+    yield "float64: gap", float(fit.gap), 1e-10
 
 
 def hinge_fits() -> Iterator[Check]:
@@ -88,19 +133,53 @@ def hinge_fits() -> Iterator[Check]:
     )
 
 
-def timings() -> None:
-    X, y = map(jnp.asarray, synthetic(10_000, 100))
-    designs, labels = map(jnp.asarray, synthetic(2000, 200, 20))
-    tall, linear = jnp.asarray(synthetic(100_000, 100)[0]), je.classes.Linear(je.L2Ball(1.0))
-    calls = {
-        "W1, logistic sweep": lambda: je.sweep(X, y, "logistic", je.L2Penalty(PENALTIES)),
-        "W4, logistic batch": lambda: je.fit_batch(designs, labels, "logistic", je.L2Penalty(1e-3)),
-        "W5, hinge batch": lambda: je.fit_batch(designs, labels, "hinge", je.L2Penalty(1e-3)),
-        "W6, Rademacher": lambda: je.rademacher(jax.random.key(0), linear, tall, draws=4096),
-    }
-    for name, call in calls.items():
-        _, first_call, seconds = measure(call)
-        print(f"time  {name}: {1e3 * seconds:.1f} ms, first call {first_call:.1f} s", flush=True)
+def timings() -> dict[str, tuple[je.Fit, float]]:
+    results = {}
+    for name, workload in (
+        ("W1", "logistic sweep"),
+        ("W4", "logistic batch"),
+        ("W5", "hinge batch"),
+        ("W6", "Rademacher"),
+    ):
+        result, first_call, seconds = measure(calls.SYNTHETIC[name]())
+        line = f"{name}, {workload}: {1e3 * seconds:.1f} ms, first call {first_call:.1f} s"
+        print(f"time  {line}", flush=True)
+        results[name] = result, seconds
+    return results
+
+
+def against_torch(ours: dict[str, tuple[je.Fit, float]]) -> None:
+    try:
+        from benchmarks import torch_newton
+    except ImportError as missing:
+        print(f"Skipped the PyTorch peer: {missing}.")
+        return
+    if (device := torch_newton.device_like(jax.default_backend())) is None:
+        print(f"Skipped the PyTorch peer: this PyTorch cannot use the {jax.default_backend()}.")
+        return
+
+    def race(name: str, peers: Any, objective: Callable, optima: Any) -> None:
+        best, (fit, seconds) = objective(optima), ours[name]
+        found = fastest(peers, lambda theta: float(np.max(objective(theta) - best)), 1e-6)
+        if (theirs := found.get("peer_seconds")) is None:
+            print(f"peer  {name}: {found['peer']}", flush=True)
+            return
+        print(
+            f"peer  {name}, PyTorch batched Newton on {device}: {1e3 * theirs:.1f} ms, "
+            f"error {found['peer_error']:.0e}; jaxerm has {theirs / seconds:.3g}x its speed, "
+            f"error {np.max(objective(fit.theta) - best):.0e}",
+            flush=True,
+        )
+
+    X, y = synthetic(10_000, 100)
+    objective = functools.partial(logistic_objective, X, y, PENALTIES[:, None])
+    race(
+        "W1", torch_newton.sweep(X, y, PENALTIES, device), objective, logistic_path(X, y, PENALTIES)
+    )
+    X, y = synthetic(2000, 200, 20)
+    objective = functools.partial(logistic_objective, X, y, 1e-3)
+    optima = [logistic_optimum(*member, 1e-3)[0] for member in zip(X, y, strict=True)]
+    race("W4", torch_newton.batch(X, y, 1e-3, device), objective, optima)
 
 
 def main() -> int:
@@ -109,13 +188,13 @@ def main() -> int:
     options = parser.parse_args()
     print(f"JAX {jax.__version__} on {jax.device_count()} × {jax.devices()[0].device_kind}")
     failures = 0
-    for group in (products, smooth_fits, hinge_fits):
+    for group in (products, smooth_fits, other_regularizers, double_precision, hinge_fits):
         for name, error, allowed in group():
             failures += not error <= allowed
             verdict = "ok" if error <= allowed else "FAIL"
             print(f"{verdict:5} {name}: {error:.2g} (allowed {allowed:g})", flush=True)
     if not options.no_timing:
-        timings()
+        against_torch(timings())
     return int(failures > 0)
 
 
