@@ -91,7 +91,7 @@ def _against_sklearn(
         return functools.partial(run, script, settings.ours, **variables)
 
     ours = functools.partial(run, user_scripts.JAXERM.format(call=call, intercept=intercept))
-    tol = next((tol for tol in TOLERANCES[4:] if peer(tol, **_ONE_THREAD)()[1] <= 1e-6), None)
+    tol = next((tol for tol in TOLERANCES if peer(tol, **_ONE_THREAD)()[1] <= 1e-6), None)
     peers = {"one thread": peer(tol, **_ONE_THREAD), "all threads": peer(tol)} if tol else {}
     medians = _medians(settings, ours, **peers)
     row = _row(name, workload, medians, error=medians["ours"][1])
