@@ -14,7 +14,6 @@ import pytest
 from oracles import CONVEX_LOSSES, Reference, sample
 
 import jaxerm as je
-from jaxerm.solvers._augmented_lagrangian import AugmentedLagrangian
 
 REGULARIZERS = {
     "l2": je.L2Penalty,

@@ -36,7 +36,7 @@ def _batched_together(state: Any) -> Any:
 @_batched_together.def_vmap
 def _batch_all(size: int, batched: list[Any], state: Any) -> tuple[Any, Any]:
     def widen(leaf: Array, has_axis: bool) -> Array:
-        return leaf if has_axis else jnp.broadcast_to(leaf, (size, *leaf.shape))
+        return leaf if has_axis else jnp.broadcast_to(leaf, (size, *jnp.shape(leaf)))
 
     return jax.tree.map(widen, state, batched[0]), jax.tree.map(lambda _: True, state)
 

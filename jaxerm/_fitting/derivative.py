@@ -19,7 +19,7 @@ from jaxerm._problem.active_set import ActiveSet, Point
 from jaxerm._problem.kkt import lagrangian, residual, solve_kkt
 from jaxerm._problem.problem import Problem
 from jaxerm._runtime.chunks import map_marked, split_marked, with_chunked_vmap
-from jaxerm._runtime.compilation import program
+from jaxerm._runtime.compilation import Program
 from jaxerm._runtime.devices import partitioned
 from jaxerm.regularizers._base import terms_of
 from jaxerm.solvers import Newton
@@ -36,7 +36,7 @@ _NEAR = 0.05
 """A refinement that moves a converged solution by more than this share is not put in its place."""
 
 
-@functools.partial(program, static=2)
+@functools.partial(Program, static=2)
 def differentiable(plan: DerivativePlan, batch: Batch | None, data: Data, fit: Fit) -> Fit:
     """Make a solver's answer depend on the data. Nothing runs unless a derivative is taken."""
 

@@ -19,7 +19,7 @@ from jaxerm._fitting.traits import Traits
 from jaxerm._problem.active_set import identify
 from jaxerm._problem.kkt import solve_kkt
 from jaxerm._problem.problem import Problem
-from jaxerm._runtime.compilation import program
+from jaxerm._runtime.compilation import Program
 from jaxerm.losses import Loss
 from jaxerm.regularizers import Regularizer
 from jaxerm.solvers._crossover import Refined
@@ -71,7 +71,7 @@ def diagnose(
     return _diagnose(plan, task.data, report(task, solve(task)))
 
 
-@functools.partial(program, static=1)
+@functools.partial(Program, static=1)
 def _diagnose(plan: DerivativePlan, data: Data, fit: Fit) -> Diagnosis:
     problem, exists, _, exact = Solution.near(plan, data, fit.theta, fit.intercept, fit.status)
     condition, change = _condition(problem, exact)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,28 +14,31 @@ from jaxerm._fitting.batch import run_batch
 from jaxerm._fitting.derivative import differentiable
 from jaxerm._fitting.padding import padded
 from jaxerm._fitting.path import Schedule
-from jaxerm._fitting.plan import Plan, derivative_plan, plan
+from jaxerm._fitting.plan import Plan, derivative_plan, plan, quick_calls
 from jaxerm._fitting.result import Fit
 from jaxerm._fitting.stages import Outcome, run_alone
 from jaxerm._fitting.task import Batch, Task
 from jaxerm._fitting.traits import Traits
 from jaxerm._runtime.chunks import equal_parts, take, with_chunked_vmap
-from jaxerm._runtime.compilation import program
+from jaxerm._runtime.compilation import Program
 from jaxerm._runtime.devices import on_all_devices, partitioned, placed_like
-from jaxerm._runtime.progress import in_parts
+from jaxerm._runtime.progress import PARTS, in_parts
 from jaxerm._runtime.threads import map_calls
 
 _GROUP_GROWTH = 4
 """Later stages take a power of this many members at a time, so that few sizes are compiled."""
 
 
-def solve(task: Task, batch: Batch | None = None, progress: bool = False) -> Fit:
-    """Solve a task whose concrete values have been checked, differentiably."""
+def solve(task: Task, batch: Batch | None = None, progress: bool = False, repeats: int = 1) -> Fit:
+    """Solve a task whose concrete values have been checked, differentiably.
+
+    `repeats` is how many calls of this shape the caller makes for one answer.
+    """
     if batch is not None and progress:
         members, merge = batch.split(task)
 
         def part(members: list[Array]) -> Fit:
-            return solve(merge(members), batch._replace(size=len(members[0])))
+            return solve(merge(members), batch._replace(size=len(members[0])), repeats=PARTS)
 
         return in_parts(part, members, progress=True, label="fits")
 
@@ -43,7 +46,7 @@ def solve(task: Task, batch: Batch | None = None, progress: bool = False) -> Fit
     traits = Traits.of(task, batch)
     # Outside `jit`, this gives back the concrete values that `grad` was called on.
     frozen = jax.tree.map(lambda leaf: lax.stop_gradient(leaf) if is_traced(leaf) else leaf, task)
-    fit = _stage_by_stage(traits, batch, frozen) if not is_staged(frozen) else None
+    fit = _stage_by_stage(traits, batch, frozen, repeats) if not is_staged(frozen) else None
     if fit is None:
         fit = _all_stages(traits, batch, frozen)
     if not is_traced(task.data):
@@ -51,7 +54,7 @@ def solve(task: Task, batch: Batch | None = None, progress: bool = False) -> Fit
     return differentiable(derivative_plan(traits, task.machine), batch, task.data, fit)
 
 
-@functools.partial(program, static=2)
+@functools.partial(Program, static=2)
 def _all_stages(traits: Traits, batch: Batch | None, task: Task) -> Fit:
     """Chain the stages under conditions. A `vmap` of one member is planned as a batch."""
 
@@ -75,7 +78,7 @@ def _run(chosen: Plan, stages: range, batch: Batch | None, task: Task, *more: An
     return run_batch(chosen, stages, batch, task, *more)
 
 
-@functools.partial(program, static=3)
+@functools.partial(Program, static=3)
 def _some_stages(
     chosen: Plan, stages: range, batch: Batch | None, whole: Any, part: Any
 ) -> Outcome:
@@ -90,58 +93,67 @@ def _some_stages(
     return partitioned(run, (whole, part))
 
 
-def _stage_by_stage(traits: Traits, batch: Batch | None, task: Task) -> Fit | None:
+def _stage_by_stage(traits: Traits, batch: Batch | None, task: Task, repeats: int) -> Fit | None:
     """Compile each stage when some member first needs it, and run it on those members alone.
 
     Returns None if the results turn out traced, through numbers that a solver closes over.
     """
     chosen = plan(traits._replace(eager=True), batch, task.machine)
-    X, size, task = task.data.X, batch and batch.size, padded(task, batch, chosen)
-    batch = batch and batch._replace(size=chosen.members)
-    outcomes = _first_stages(chosen, batch, task)
-    if is_traced(outcomes):
+    whole = batch and batch._replace(size=chosen.members)
+    call = _Call(chosen, whole, padded(task, batch, chosen), quick_calls(traits, chosen, repeats))
+    if is_traced(outcomes := call.first_stages()):
         return None
+    size = batch and batch.size
     for index in range(chosen.first_stages, len(chosen.route.stages)):
-        if not (wanted := np.asarray(outcomes.following) == index).any():
-            continue
-        stage = range(index, index + 1)
-        if batch is None:
-            outcomes = _some_stages(chosen, stage, None, (task, None), (None, outcomes))
-        elif (indices := np.flatnonzero(wanted[:size])).size:
-            outcomes = _on_members(chosen, stage, batch, task, indices, jax.device_get(outcomes))
-    if batch is None or (size == batch.size and isinstance(outcomes.gap, Array)):
+        if (wanted := np.flatnonzero(np.asarray(outcomes.following).ravel()[:size] == index)).size:
+            outcomes = call.later_stage(index, wanted, outcomes)
+    if whole == batch and isinstance(outcomes.gap, Array):
         return outcomes.fit
-    return placed_like(take(jax.device_get(outcomes.fit), slice(size)), X)
+    return placed_like(take(jax.device_get(outcomes.fit), slice(size)), task.data.X)
 
 
-def _first_stages(chosen: Plan, batch: Batch | None, task: Task) -> Outcome:
-    stages, schedule = range(chosen.first_stages), None
-    if batch is not None and chosen.threads > 1 and chosen.shared_chunk is None:
-        return _on_members(chosen, stages, batch, task, np.arange(batch.size), None)
-    if batch is not None and chosen.path is not None:
-        schedule = Schedule.of(batch.split(task)[0][0], chosen.path)
-    return _some_stages(chosen, stages, batch, (task, schedule), (None, None))
+class _Call(NamedTuple):
+    """An eager call, padded to the sizes of its plan."""
 
+    plan: Plan
+    batch: Batch | None
+    task: Task
+    quick_calls: int
 
-def _on_members(
-    chosen: Plan, stages: range, batch: Batch, task: Task, indices: Any, outcomes: Outcome | None
-) -> Outcome:
-    """Run stages on some members, a chunk for each call, and merge their outcomes on the host."""
-    longest = chosen.chunk * task.machine.devices
-    if outcomes is None:
-        length = equal_parts(len(indices), longest)[1]
-    else:
-        length = min(_GROUP_GROWTH ** math.ceil(math.log(len(indices), _GROUP_GROWTH)), longest)
-    groups = np.resize(indices, (math.ceil(len(indices) / length), length)).astype(np.int32)
-    items = [(group, take(outcomes, group)) for group in groups]
-    parts = map_calls(_some_stages, (chosen, stages, batch), (task, None), items, chosen.threads)
-    if is_traced(parts):
-        return parts[0]
-    found = jax.tree.map(lambda *leaves: np.concatenate(leaves)[: len(indices)], *parts)
+    def first_stages(self) -> Outcome:
+        plan, stages, schedule = self.plan, range(self.plan.first_stages), None
+        if plan.shared_chunk is None and self.task.machine.workers(plan.threads) > 1:
+            length = equal_parts(plan.members, plan.chunk)[1]
+            return self._on_members(stages, np.arange(plan.members), length, None)
+        if self.batch is not None and plan.path is not None:
+            schedule = Schedule.of(self.batch.split(self.task)[0][0], plan.path)
+        return self._on_all(stages, schedule, None)
 
-    def merged(old: np.ndarray, new: np.ndarray) -> np.ndarray:
-        old = old.copy()
-        old[indices] = new
-        return old
+    def later_stage(self, index: int, wanted: np.ndarray, outcomes: Outcome) -> Outcome:
+        stage = range(index, index + 1)
+        if self.batch is None:
+            return self._on_all(stage, None, outcomes)
+        length = _GROUP_GROWTH ** math.ceil(math.log(len(wanted), _GROUP_GROWTH))
+        length = min(length, self.plan.chunk * self.task.machine.devices)
+        outcomes = jax.tree.map(np.array, outcomes)
+        found = self._on_members(stage, wanted, length, outcomes)
+        for old, new in zip(*map(jax.tree.leaves, (outcomes, found)), strict=True):
+            old[wanted] = new
+        return outcomes
 
-    return found if outcomes is None else jax.tree.map(merged, outcomes, found)
+    def _on_all(self, stages: range, schedule: Schedule | None, last: Outcome | None) -> Outcome:
+        arguments = self.plan, stages, self.batch, (self.task, schedule), (None, last)
+        return _some_stages.build_for(arguments, self.quick_calls)(*arguments)
+
+    def _on_members(
+        self, stages: range, indices: np.ndarray, length: int, last: Outcome | None
+    ) -> Outcome:
+        """Take `length` members in each call, and join their outcomes on the host."""
+        groups = np.resize(indices, (math.ceil(len(indices) / length), length)).astype(np.int32)
+        items = [(group, take(last, group)) for group in groups]
+        static, shared = (self.plan, stages, self.batch), (self.task, None)
+        build = _some_stages.build_for((*static, shared, items[0]), self.quick_calls)
+        threads = self.task.machine.workers(min(self.plan.threads, len(items)))
+        if is_traced(parts := map_calls(build, static, shared, items, threads)):
+            return parts[0]
+        return jax.tree.map(lambda *leaves: np.concatenate(leaves)[: len(indices)], *parts)

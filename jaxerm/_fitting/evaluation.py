@@ -18,7 +18,7 @@ from jaxerm._core.checks import (
     with_dtype,
 )
 from jaxerm._fitting.result import Fit, linear_scores
-from jaxerm._runtime.compilation import program
+from jaxerm._runtime.compilation import Program
 
 
 def risk(fit: Any, X: Any, y: Any, loss: str | losses.Loss, *, weights: Any = None) -> Array:
@@ -54,7 +54,7 @@ def risk(fit: Any, X: Any, y: Any, loss: str | losses.Loss, *, weights: Any = No
     return mean_loss(theta, intercept, X, y, loss, weights, valid)
 
 
-@program
+@Program
 def mean_loss(
     theta: Array,
     intercept: Array,

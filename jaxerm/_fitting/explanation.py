@@ -8,6 +8,7 @@ from jaxerm._core.arrays import format_bytes
 from jaxerm._fitting.plan import Plan
 from jaxerm._fitting.task import Batch, Task
 from jaxerm._fitting.traits import Traits
+from jaxerm._runtime.machine import Machine
 from jaxerm.solvers._crossover import Crossover
 
 
@@ -30,7 +31,7 @@ def _lines(
     budget = f"a budget of {format_bytes(task.memory)}"
     yield "machine", f"{machine.devices} × {machine.platform}, {budget}"
     if batch is not None:
-        yield "batch", _batch(batch, plan)
+        yield "batch", _batch(batch, plan, machine)
     padding = [f"{plan.rows:,} rows"] * (plan.rows > traits.n)
     padding += [f"{plan.members:,} members"] * (batch is not None and plan.members > batch.size)
     if padding:
@@ -55,14 +56,14 @@ def _lines(
         yield from zip([f"stage {index + 1}", *[""] * len(lines)], lines, strict=False)
 
 
-def _batch(batch: Batch, plan: Plan) -> str:
+def _batch(batch: Batch, plan: Plan, machine: Machine) -> str:
     designs = "each with its own design" if batch.varies("data.X") else "on one design"
     at_once = min(plan.shared_chunk or plan.chunk, plan.path.width if plan.path else plan.members)
     text = f"{batch.size:,} members {designs}, up to {at_once:,} at a time"
     if plan.path is not None:
         return f"{text}, started from a path through {plan.path.anchors} of them"
-    threaded = plan.threads > 1 and plan.shared_chunk is None
-    return f"{text} on each of {plan.threads} threads" if threaded else text
+    threads = 1 if plan.shared_chunk else machine.workers(plan.threads)
+    return f"{text} on each of {threads} threads" if threads > 1 else text
 
 
 def _named(method: Any) -> str:

@@ -14,7 +14,7 @@ from jaxerm._fitting.plan import DerivativePlan, derivative_plan
 from jaxerm._fitting.task import Data
 from jaxerm._fitting.traits import Traits
 from jaxerm._problem.problem import Problem
-from jaxerm._runtime.compilation import program
+from jaxerm._runtime.compilation import Program
 from jaxerm.losses import Loss
 from jaxerm.regularizers import L1Ball
 
@@ -36,7 +36,7 @@ def largest_l1_penalty(
     return _largest(derivative_plan(Traits.of(task), task.machine), task.data, valid)
 
 
-@functools.partial(program, static=1)
+@functools.partial(Program, static=1)
 def _largest(plan: DerivativePlan, data: Data, valid: Any) -> Array:
     problem, exists = shared_problem(plan, data), jnp.bool_(True)
     if not problem.loss.smooth:

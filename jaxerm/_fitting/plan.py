@@ -39,6 +39,10 @@ _SHARED_CHUNK, _DERIVATIVE_CHUNK, _RIGHT_SIDES = 128, 64, 256
 """Below these lengths, products that a chunk shares lose more than the cache gains."""
 _BUSY_ENTRIES = 2**24
 """A sweep with this many scores fills an accelerator."""
+_PATH_PASSES, _SHARED_PASSES, _NEWTON_STEPS, _OTHER_STEPS, _COLUMNS_PER_PASS = 2, 10, 5, 20, 8
+"""Rough counts of the passes over its rows that a member makes; a Hessian is worth several."""
+_TINY_WORK, _SMALL_WORK, _TINY_CALLS = 2**17, 2**23, 256
+"""Unoptimised code takes about a fifth of a microsecond for each row in each pass."""
 
 
 class Route(NamedTuple):
@@ -73,7 +77,7 @@ class Plan(NamedTuple):
         rows, members: The sizes to which the call is padded, so that others share its programs.
         first_stages: How many stages the first program holds. The others are compiled on need.
         chunk: How many members a device takes at a time, where each forms its own Hessian.
-        threads: How many such chunks run side by side.
+        threads: How many such chunks may run side by side, if there are cores for them.
         shared_chunk: The chunk of a first stage that shares its work, or None if it does not.
         path: The warm starts of that stage, if any.
     """
@@ -143,9 +147,8 @@ def _plan(traits: Traits, batch: Batch | None, machine: Machine, size: int | Non
         member_bytes += design_bytes + traits.itemsize * traits.n * traits.d
         member_bytes = min(member_bytes, room)
     chunk, threads = machine.chunk_length(member_bytes, room), 1
-    if traits.eager and members > chunk and member_bytes <= _LARGE_MEMBER:
-        each = chunk * member_bytes + (design_bytes if one_design else 0)
-        threads = max(min(machine.workers(), traits.memory // each), 1)
+    if traits.eager and members > chunk and member_bytes <= _LARGE_MEMBER and machine.threads != 1:
+        threads = max(traits.memory // (chunk * member_bytes + one_design * design_bytes), 1)
 
     shared_chunk = path = None
     if shares and batch is not None and one_design:
@@ -256,6 +259,25 @@ def _newton_bytes(traits: Traits, form: Form, linear_solver: LinearSolver) -> in
     matrices = linear_solver.entries(traits.n, _unknowns(traits, form), form.rows_per_block)
     vectors = (12 if traits.smooth else 32) * traits.n + 32 * traits.d
     return traits.itemsize * (matrices + vectors)
+
+
+def quick_calls(traits: Traits, plan: Plan, repeats: int) -> int:
+    """Return how many calls like this one run unoptimised code, if `repeats` of them are to come.
+
+    A job that optimising would not repay gets that code until it is asked for again. One so small
+    that Python takes as long as it does keeps the code until it has run many times.
+    """
+    if plan.path is not None:
+        passes = _PATH_PASSES
+    elif plan.shared_chunk is not None:
+        passes = _SHARED_PASSES
+    else:
+        steps = _NEWTON_STEPS if plan.route.stages[0] == DampedNewton() else _OTHER_STEPS
+        passes = steps * (1 + _unknowns(traits, plan.route.form) // _COLUMNS_PER_PASS)
+    work = passes * plan.members * plan.rows + plan.rows * traits.d
+    if work <= _TINY_WORK:
+        return max(_TINY_CALLS, repeats)
+    return repeats if work * repeats <= _SMALL_WORK else 0
 
 
 def sweeps_at_once(traits: Traits, batch: Batch, machine: Machine) -> int:

@@ -13,7 +13,7 @@ from jaxerm._core.arithmetic import matmul
 from jaxerm._core.arrays import to_array
 from jaxerm._core.checks import as_design, is_traced
 from jaxerm._core.result import Result
-from jaxerm._runtime.compilation import program
+from jaxerm._runtime.compilation import Program
 
 
 class Status(enum.IntEnum):
@@ -114,12 +114,12 @@ def _as_rows(X: Any) -> Array:
     return as_design(X, ndim=max(X.ndim, 2))
 
 
-@program
+@Program
 def _signs(scores: Array) -> Array:
     return jnp.where(scores == 0, 1, jnp.sign(scores))
 
 
-@program
+@Program
 def linear_scores(theta: Array, intercept: Array, X: Array) -> Array:
     """Score the rows of X, which is shared by the members or has their batch axes."""
     if X.shape[-1] != theta.shape[-1]:

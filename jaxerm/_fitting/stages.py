@@ -101,7 +101,8 @@ def run_stage(
 def _conclude(problem: Problem, best: Incumbent, stop: Stop, valid: Array) -> tuple[Fit, Array]:
     """Certify the numbers that the user gets, which are rounded after a change of variables."""
     theta, intercept, rounding = problem.coefficients(best.x)
-    noise, unbounded = score_noise(problem, best.x), best.unbounded | lacks_a_class(problem)
+    noise, unbounded = score_noise(problem, best.x), lacks_a_class(problem)
+    unbounded = unbounded if best.unbounded is None else unbounded | best.unbounded
     if problem.design.form.row_space:
         theta = problem.regularizer.retract(theta)
     objective, gap = best.objective, best.gap

@@ -2,12 +2,23 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+import itertools
+import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
+import jaxlib.version
 
+from jaxerm._core.checks import is_staged
+from jaxerm._runtime.machine import machine_of
+
+_SWITCH = "JAXERM_ALWAYS_OPTIMIZE"
+_QUICK: dict[str, Any] = {"xla_backend_optimization_level": 0}
+if jaxlib.version.__version_info__ < (0, 11):  # Later versions have the slower emitters alone.
+    _QUICK["xla_cpu_use_fusion_emitters"] = False
+_FEW_ENTRIES, _LIGHT_CALLS = 2**17, 256
 _CROWDED = 0.5
 """The share of the permitted memory maps at which compiled code is released."""
 _FREE_ENTRIES = 2**16
@@ -16,15 +27,47 @@ _WASTE = 1 / 8
 """The share of a larger job that padding may add."""
 
 
-def program(function: Callable[..., Any], static: int = 0) -> Any:
-    """Apply `jax.jit` with the first `static` arguments static, making room for each new shape."""
+class Program:
+    """A function under `jax.jit`, in two builds: optimised, and quick to compile.
 
-    @functools.wraps(function)
-    def traced(*arguments: Any) -> Any:
-        _release_code_if_crowded()
-        return function(*arguments)
+    The quick build compiles two to five times faster on a CPU and runs about four times slower, so
+    it suits a small job until that repeats. The builds may differ in the last digits.
+    """
 
-    return jax.jit(traced, static_argnums=tuple(range(static)))
+    def __init__(self, function: Callable[..., Any], static: int = 0) -> None:
+        """The first `static` arguments are static."""
+
+        @functools.wraps(function)
+        def traced(*arguments: Any) -> Any:
+            _release_code_if_crowded()
+            return function(*arguments)
+
+        jit = functools.partial(jax.jit, traced, static_argnums=tuple(range(static)))
+        self.optimised, self._quick = jit(), jit(compiler_options=_QUICK)
+        self._static = static
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.optimised(*arguments)
+
+    def build_for(self, arguments: tuple[Any, ...], quick_calls: int) -> Any:
+        """Return the quick build for the first `quick_calls` calls on such arguments."""
+        static, arrays = arguments[: self._static], arguments[self._static :]
+        # What a persistent cache keeps is compiled once for all runs, so it may as well be fast.
+        lasting = jax.config.values["jax_compilation_cache_dir"] or os.environ.get(_SWITCH)
+        if lasting or not quick_calls or is_staged(arrays) or not machine_of(arrays).slow_compiler:
+            return self.optimised
+        leaves, structure = jax.tree.flatten(arrays)
+        calls = _counter(self, static, structure, tuple(map(jax.typeof, leaves)))
+        return self._quick if next(calls) < quick_calls else self.optimised
+
+    def sized(self, entries: int, *arguments: Any) -> Any:
+        """Call a function that handles this many numbers, quickly built if they are few."""
+        return self.build_for(arguments, _LIGHT_CALLS * (entries <= _FEW_ENTRIES))(*arguments)
+
+
+@functools.lru_cache(4096)
+def _counter(*kind_of_call: Any) -> Iterator[int]:
+    return itertools.count()
 
 
 def _release_code_if_crowded() -> None:

@@ -109,7 +109,7 @@ def damped_cholesky(matrix: Array, scales: Array, ridge: Array, machine: Machine
         return _Attempt(damping, upper, jnp.isnan(upper[-1, -1]) & (_DAMPING_GROWTH * damping < 1))
 
     least = jnp.asarray(math.sqrt(size) * epsilon(matrix) / _DAMPING_GROWTH, matrix.dtype)
-    first = attempt(_Attempt(least, matrix, jnp.bool_(True)))
+    first = _Attempt(least, matrix, jnp.bool_(True))
     return loop(lambda last: any_member(last.failed), attempt, first).upper
 
 

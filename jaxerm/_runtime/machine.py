@@ -36,6 +36,7 @@ class Machine:
         threads: How many programs to run side by side; None for one on each core.
         sequential_sums: Whether a matrix-vector product adds in sequence, so that float32 drifts
             over many rows, and runs faster along long columns than along short rows.
+        slow_compiler: Whether a small job is better compiled without optimisation at first.
         batched_qr: Whether a batch of QR factorisations costs no call from the host for each.
         lapack_deadlock: Whether a large batch of factorisations can hang. See `linalg`.
     """
@@ -47,6 +48,7 @@ class Machine:
     cache: int | None = None
     threads: int | None = 1
     sequential_sums: bool = False
+    slow_compiler: bool = False
     batched_qr: bool = False
     lapack_deadlock: bool = False
 
@@ -73,9 +75,9 @@ class Machine:
         chunk = self.budget(memory, member_bytes) // member_bytes
         return chunk if self.cache is None else min(chunk, max(self.cache // member_bytes, least))
 
-    def workers(self) -> int:
-        """Return how many threads may run programs side by side."""
-        return min(self.threads or _cores(), _MOST_THREADS)
+    def workers(self, wanted: int) -> int:
+        """Return how many threads, up to `wanted`, should run programs side by side."""
+        return 1 if wanted < 2 else min(wanted, self.threads or _cores(), _MOST_THREADS)
 
 
 CPU = Machine(
@@ -84,6 +86,7 @@ CPU = Machine(
     cache=2**22,
     threads=None,
     sequential_sums=True,
+    slow_compiler=True,
     batched_qr=True,
     lapack_deadlock=jaxlib.version.__version_info__ <= (0, 11, 0),
 )

@@ -18,7 +18,6 @@ def map_calls(
 ) -> list[Any]:
     """Return `program(*static, shared, item)` for each item, on the host unless it is traced."""
     call = functools.partial(program, *static)
-    threads = min(threads, len(items))
     shared = jax.device_put(shared) if threads > 1 else shared
     # An optimiser or a loss may close over traced numbers, which no leaf shows.
     if threads < 2 or is_traced(jax.make_jaxpr(call)(shared, items[0]).consts):

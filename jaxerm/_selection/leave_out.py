@@ -21,7 +21,7 @@ from jaxerm._fitting import (
     report,
     solve,
 )
-from jaxerm._runtime.compilation import program
+from jaxerm._runtime.compilation import Program
 from jaxerm.losses import Loss
 from jaxerm.regularizers import Regularizer
 
@@ -66,7 +66,7 @@ def leave_one_out(
     return estimate
 
 
-@functools.partial(program, static=1)
+@functools.partial(Program, static=1)
 def _estimate(plan: DerivativePlan, data: Data, fit: Fit) -> Array:
     solution = Solution.near(plan, data, fit.theta, fit.intercept, fit.status)
     problem, exists, _, exact = solution

@@ -36,7 +36,7 @@ from jaxerm._fitting import (
     warn_of_failures,
 )
 from jaxerm._runtime.chunks import map_marked, map_members, map_parts
-from jaxerm._runtime.compilation import program
+from jaxerm._runtime.compilation import Program
 from jaxerm._runtime.devices import on_all_devices
 from jaxerm._runtime.progress import in_parts
 from jaxerm.regularizers import Regularizer
@@ -119,7 +119,7 @@ def cross_validate(
         )
 
     task, fold = on_all_devices(task), _assign_folds(key, data, folds)
-    score = functools.partial(_score_folds, task, batch, scoring, fold)
+    score = functools.partial(_score_folds, task, batch, scoring, fold, folds)
     width = sweeps_at_once(Traits.of(task, batch), batch, task.machine)
     staged = is_staged(task, scoring, fold)
     scores = in_parts(
@@ -128,7 +128,7 @@ def cross_validate(
         progress=progress,
         label="folds",
     )
-    mean, stderr, best, members = _choose(batch.split(task)[0], *scores)
+    mean, stderr, best, members = _choose.sized(scores[0].size, batch.split(task)[0], *scores)
     winner = batch.split(task)[1](members)
     refit = report(winner, solve(winner))
     if is_traced(refit.status) or np.asarray(refit.status) == Status.CONVERGED:
@@ -146,14 +146,15 @@ def _row_weights(data: Data) -> Any:
     return np.ones(data.y.shape, data.y.dtype) if data.weights is None else data.weights
 
 
-@functools.partial(program, static=1)
+@functools.partial(Program, static=1)
 def _shuffle(n: int, key: Array) -> Array:
     return jax.random.permutation(key, n)
 
 
 def _assign_folds(key: Array, data: Data, folds: int) -> Any:
     """Deal the rows out in random order, class by class, with those of no weight last."""
-    parts = _shuffle(len(data.y), key), data.y, _row_weights(data)
+    n = len(data.y)
+    parts = _shuffle.sized(n, n, key), data.y, _row_weights(data)
     xp = namespace(parts)
     shuffled, y, weights = map(xp.asarray, parts)
     order = xp.lexsort((shuffled, (y > 0) & data.loss._classifies, weights == 0))
@@ -161,22 +162,24 @@ def _assign_folds(key: Array, data: Data, folds: int) -> Any:
 
 
 def _score_folds(
-    task: Task, batch: Batch, scoring: _Scoring, fold: Any, chosen: Any
+    task: Task, batch: Batch, scoring: _Scoring, fold: Any, folds: int, chosen: Any
 ) -> tuple[Any, Any, Any]:
     """Return the held-out loss and status of every member, and the held-out weight, by fold."""
     xp = namespace((task.data.weights, fold, chosen))
     weights, shape = xp.asarray(_row_weights(task.data)), (len(chosen), batch.size)
     held_out = xp.where(fold == chosen[:, None], weights, 0)
     if len(chosen) == 1:
-        fits = solve(task.with_data(weights=weights - held_out[0]), batch)
+        fits = solve(task.with_data(weights=weights - held_out[0]), batch, repeats=folds)
     else:  # Every member in every fold makes one batch.
         members = batch.take(task, np.tile(np.arange(batch.size, dtype=np.int32), len(chosen)))
         wide = Batch(math.prod(shape), batch.varying | {"data.weights"})
         fits = solve(members.with_data(weights=(weights - held_out).repeat(batch.size, 0)), wide)
-    return *_held_out_losses(batch, task, scoring, fits, held_out), held_out.sum(1)
+    return *_held_out_losses.sized(
+        held_out.size * batch.size, batch, task, scoring, fits, held_out
+    ), held_out.sum(1)
 
 
-@functools.partial(program, static=1)
+@functools.partial(Program, static=1)
 def _held_out_losses(
     batch: Batch, task: Task, scoring: _Scoring, fits: Fit, held_out: Array
 ) -> tuple[Array, Array]:
@@ -202,7 +205,7 @@ def _held_out_losses(
     return values.T, fits.status
 
 
-@program
+@Program
 def _choose(members: list[Array], values: Array, status: Array, mass: Array) -> tuple[Any, ...]:
     """Return each member's mean loss and its standard error, the best index, and that member."""
     share = mass / mass.sum()
@@ -236,12 +239,14 @@ def bootstrap(
     """
     key, replicates = as_key(key), as_count("replicates", replicates)
     task, _ = read_call("fit", X, y, loss, regularizer, **options)
-    weights = _resample(replicates, task.memory, key, _row_weights(task.data))
+    weights = _resample.sized(
+        replicates * len(task.data.y), replicates, task.memory, key, _row_weights(task.data)
+    )
     batch = Batch(replicates, frozenset({"data.weights"}))
     return report(task, solve(task.with_data(weights=weights), batch, progress))
 
 
-@functools.partial(program, static=2)
+@functools.partial(Program, static=2)
 def _resample(replicates: int, memory: int, key: Array, weights: Array) -> Array:
     """Draw as many rows as have weight, from those rows."""
     present, count = jnp.argsort(weights == 0), jnp.count_nonzero(weights)

@@ -13,7 +13,7 @@ from jaxerm._core.arithmetic import matmul, mean_and_stderr
 from jaxerm._core.checks import as_count, as_key, is_staged, is_traced
 from jaxerm._fitting import Batch, ConvergenceWarning, Fit, read_call, solve
 from jaxerm._runtime.chunks import map_members, map_parts
-from jaxerm._runtime.compilation import program
+from jaxerm._runtime.compilation import Program
 from jaxerm._runtime.machine import machine_of
 from jaxerm._runtime.progress import in_parts
 from jaxerm._studies._guarantees import Constants, applies, constants_of, enclosing_ball, guarantees
@@ -128,11 +128,15 @@ def excess_risk(
         # which saves compiling a fit for it alone.
         joins = rows is None and at_defaults
         members = np.arange(_POPULATION if joins else 0, replicates, dtype=np.int32)
-        simulate = functools.partial(_simulate, key, setting, np.int32(n), rows, options)
+        simulate = functools.partial(
+            _simulate, key, setting, np.int32(n), rows, options, len(sizes)
+        )
         outcomes = in_parts(simulate, members, progress=progress, label=f"n = {n}")
-        return _summarize(setting, np.int32(n), outcomes, None if joins else population())
+        return _summarize.sized(
+            replicates, setting, np.int32(n), outcomes, None if joins else population()
+        )
 
-    study, found = _join([at_size(n) for n in sizes], setting, replicates)
+    study, found = _join.sized(len(sizes), replicates, [at_size(n) for n in sizes], setting)
     warn_unless_found(found, study.optimum_gap)
     if not is_traced(study) and (failed := int(np.sum(np.asarray(study.failed)))):
         warnings.warn(
@@ -164,7 +168,13 @@ def _as_sizes(sizes: Any) -> list[int]:
 
 
 def _simulate(
-    key: Array, setting: _Setting, n: Any, rows: int | None, options: dict[str, Any], members: Any
+    key: Array,
+    setting: _Setting,
+    n: Any,
+    rows: int | None,
+    options: dict[str, Any],
+    repeats: int,
+    members: Any,
 ) -> _Outcome:
     """Draw, fit and score these replicates, holding the samples of a few at a time."""
     distribution, loss, regularizer, _, _ = setting
@@ -190,13 +200,18 @@ def _simulate(
         )
         varying = {"data.weights", *(batch.varying if batch else ())}
         task = task.with_data(weights=counts).replace(metric_weights=probabilities)
-        return _score(memory, setting, solve(task, Batch(len(members), frozenset(varying))), sums)
+        return _score(
+            memory,
+            setting,
+            solve(task, Batch(len(members), frozenset(varying)), repeats=repeats),
+            sums,
+        )
 
     staged = is_staged(key, setting, options["solver"], options["tol"])
     return map_parts(run, members, max(held // sample_bytes, 1), staged=staged)
 
 
-@functools.partial(program, static=2)
+@functools.partial(Program, static=2)
 def _draw(
     rows: int | None, memory: Any, key: Array, distribution: Distribution, n: Array, members: Array
 ) -> tuple[Any, ...]:
@@ -222,7 +237,7 @@ def _draw(
     )
 
 
-@functools.partial(program, static=1)
+@functools.partial(Program, static=1)
 def _score(memory: Any, setting: _Setting, fits: Fit, sums: Array) -> _Outcome:
     distribution, loss, regularizer, constants, _ = setting
     ball = enclosing_ball(regularizer, constants)
@@ -242,7 +257,7 @@ def _score(memory: Any, setting: _Setting, fits: Fit, sums: Array) -> _Outcome:
     return map_members(replicate, (fits, sums), member_bytes=needed, memory=memory, spread=True)
 
 
-@program
+@Program
 def _summarize(
     setting: _Setting, n: Array, outcomes: _Outcome, best: _Outcome | None
 ) -> dict[str, Array]:
@@ -276,8 +291,8 @@ def _summarize(
     return blank_unless(setting.valid, summary)
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _join(parts: list[dict[str, Array]], setting: _Setting, replicates: int) -> tuple[Study, Array]:
+@functools.partial(Program, static=1)
+def _join(replicates: int, parts: list[dict[str, Array]], setting: _Setting) -> tuple[Study, Array]:
     """Stack the sizes. Also tell whether the population's optimum was found."""
     columns = jax.tree.map(lambda *values: jnp.stack(values), *parts)
     found = columns.pop("found").all()

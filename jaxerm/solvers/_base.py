@@ -24,8 +24,8 @@ class Incumbent(NamedTuple):
     """The objective after each step, or None."""
     slopes: Any = None
     """The dual point that proves the gap, from a solver that keeps it."""
-    unbounded: Any = False
-    """Whether the objective was found to fall for ever."""
+    unbounded: Any = None
+    """Whether the objective falls for ever, from a solver that looks into that."""
 
     @classmethod
     def at(cls, x: Array, history_length: int | None = None) -> Self:
