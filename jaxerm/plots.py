@@ -8,7 +8,8 @@ import numpy as np
 
 import jaxerm
 from jaxerm.losses import MarginLoss
-from jaxerm.regularizers import Ball, Regularizer
+from jaxerm.regularizers import Regularizer
+from jaxerm.regularizers._base import is_constraint
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -167,7 +168,7 @@ def _strength_axes(
     strengths = max(swept, key=lambda number: len(np.unique(number)))
     ax = _axes(ax)
     ax.set_xscale("log" if (strengths > 0).all() else "linear")
-    ax.set_xlabel("radius" if isinstance(regularizer, Ball) else "penalty strength λ")
+    ax.set_xlabel("radius" if is_constraint(regularizer) else "penalty strength λ")
     return ax, strengths
 
 

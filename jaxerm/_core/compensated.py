@@ -17,7 +17,7 @@ def exact_dot(a: Array, b: Array, first: Array, second: Array) -> tuple[Array, A
     """
     products = [x * y for x in _halves(a) for y in _halves(b)]
     leading = lax.iota(jnp.int32, a.size) == 0
-    terms, zero = (products[0], 0), jnp.zeros((), a.dtype)
+    terms, zero = (products[0], jnp.zeros_like(a)), jnp.zeros((), a.dtype)
     for term in [*products[1:], jnp.where(leading, first, 0), jnp.where(leading, second, 0)]:
         terms = add(terms, (term, 0))
     high, low = lax.reduce(terms, (zero, zero), add, (0,))

@@ -52,6 +52,9 @@ def trimmed_centre(values: Array, weights: Array) -> Array:
     weights = jnp.broadcast_to(lax.stop_gradient(weights), values.shape[0])
     rough = matmul(weights, values)
     distance = jnp.abs(values - rough)
-    kept = ~(distance > _FAR_OUTLIER * matmul(weights, distance))
-    moment, mass = jnp.where(kept, values - rough, 0), kept.astype(values.dtype)
-    return rough + matmul(weights, moment) / matmul(weights, mass)
+    spread = matmul(weights, distance)
+    kept = ~(distance > _FAR_OUTLIER * spread)
+    # A mean that outliers made is no pivot: subtracting it would round the others away.
+    pivot = jnp.where(jnp.abs(rough) > spread, rough, 0)
+    moment, mass = jnp.where(kept, values - pivot, 0), kept.astype(values.dtype)
+    return pivot + matmul(weights, moment) / matmul(weights, mass)

@@ -21,17 +21,14 @@ from jaxerm._problem.problem import Problem
 from jaxerm._runtime.chunks import map_marked, split_marked, with_chunked_vmap
 from jaxerm._runtime.compilation import Program
 from jaxerm._runtime.devices import partitioned
-from jaxerm.regularizers._base import terms_of
 from jaxerm.solvers import Newton
 from jaxerm.solvers._base import Incumbent, Stop
-from jaxerm.solvers._crossover import Refined, refine
+from jaxerm.solvers._refinement import Refined
 
 Outputs = tuple[Array, Array, Array]
 """θ, the intercept and the objective."""
 
 _MOST_CHANGES = 200
-_SMOOTH_POWER, _KINKED_POWER = 0.7, 0.85
-"""Descent goes on to a relative gap of ε to this power, which an active set needs to be smaller."""
 _NEAR = 0.05
 """A refinement that moves a converged solution by more than this share is not put in its place."""
 
@@ -95,7 +92,7 @@ def _solution_jvp(plan: DerivativePlan, primals: Any, tangents: Any) -> tuple[Ou
     exists = _exists(status)
 
     def at_exact_solution(data: Data) -> tuple[Outputs, tuple[Array, Array]]:
-        problem, _, start, exact = Solution.near(plan, data, *found[:2], status)
+        problem, _, start, exact = Solution.near(plan, data, found[0], found[1], status)
         point, fixed = exact.point, lax.stop_gradient(problem)
         outputs = (*problem.coefficients(point.x)[:2], lagrangian(problem, exact.active, point))
         moved = lax.stop_gradient(point.x) - start
@@ -175,15 +172,12 @@ def exact_solution(plan: DerivativePlan, problem: Problem, x: Array, exists: Arr
 
     def solve(arguments: tuple[Problem, Array, Array]) -> Refined:
         problem, x, exists = arguments
-        terms = terms_of(problem.regularizer)
-        smooth = problem.loss.smooth and terms is not None and not terms.kinked
-        tol = problem.eps ** (_SMOOTH_POWER if smooth else _KINKED_POWER)
         steps = jnp.where(exists, jnp.int32(Newton.default_steps), 0)
-        stop = Stop(jnp.full_like(problem.baseline, tol), steps)
+        stop = Stop(jnp.full_like(problem.baseline, problem.eps**plan.accuracy), steps)
         start = _descend(plan, problem, x, stop)
         if start.slopes is None:
             start = start._replace(slopes=problem.loss.phi_prime(problem.loss_inputs(start.x)))
-        return refine(problem, start, stop, jnp.where(exists, _MOST_CHANGES, 0))
+        return plan.refine(problem, start, stop, jnp.where(exists, _MOST_CHANGES, 0))
 
     arguments = vary_together(lax.stop_gradient((problem, x, exists)))
     exact = with_chunked_vmap(solve, plan.chunk)(arguments)

@@ -22,7 +22,7 @@ from jaxerm._problem.problem import Problem
 from jaxerm._runtime.compilation import Program
 from jaxerm.losses import Loss
 from jaxerm.regularizers import Regularizer
-from jaxerm.solvers._crossover import Refined
+from jaxerm.solvers._refinement import Refined
 
 _NEAR_KINK_POWER = 0.7
 """A solution within ε to this power of a kink, in relative terms, counts as on it."""

@@ -101,7 +101,7 @@ def _stage_by_stage(traits: Traits, batch: Batch | None, task: Task, repeats: in
     chosen = plan(traits._replace(eager=True), batch, task.machine)
     whole = batch and batch._replace(size=chosen.members)
     call = _Call(chosen, whole, padded(task, batch, chosen), quick_calls(traits, chosen, repeats))
-    if is_traced(outcomes := call.first_stages()):
+    if (outcomes := call.first_stages()) is None:
         return None
     size = batch and batch.size
     for index in range(chosen.first_stages, len(chosen.route.stages)):
@@ -120,7 +120,7 @@ class _Call(NamedTuple):
     task: Task
     quick_calls: int
 
-    def first_stages(self) -> Outcome:
+    def first_stages(self) -> Outcome | None:
         plan, stages, schedule = self.plan, range(self.plan.first_stages), None
         if plan.shared_chunk is None and self.task.machine.workers(plan.threads) > 1:
             length = equal_parts(plan.members, plan.chunk)[1]
@@ -141,19 +141,20 @@ class _Call(NamedTuple):
             old[wanted] = new
         return outcomes
 
-    def _on_all(self, stages: range, schedule: Schedule | None, last: Outcome | None) -> Outcome:
+    def _on_all(self, stages: range, schedule: Schedule | None, last: Outcome | None) -> Any:
         arguments = self.plan, stages, self.batch, (self.task, schedule), (None, last)
-        return _some_stages.build_for(arguments, self.quick_calls)(*arguments)
+        build = _some_stages.build_for(arguments, self.quick_calls)
+        return build and build(*arguments)
 
     def _on_members(
         self, stages: range, indices: np.ndarray, length: int, last: Outcome | None
-    ) -> Outcome:
+    ) -> Any:
         """Take `length` members in each call, and join their outcomes on the host."""
         groups = np.resize(indices, (math.ceil(len(indices) / length), length)).astype(np.int32)
         items = [(group, take(last, group)) for group in groups]
         static, shared = (self.plan, stages, self.batch), (self.task, None)
-        build = _some_stages.build_for((*static, shared, items[0]), self.quick_calls)
+        if not (build := _some_stages.build_for((*static, shared, items[0]), self.quick_calls)):
+            return None
         threads = self.task.machine.workers(min(self.plan.threads, len(items)))
-        if is_traced(parts := map_calls(build, static, shared, items, threads)):
-            return parts[0]
+        parts = map_calls(build, static, shared, items, threads)
         return jax.tree.map(lambda *leaves: np.concatenate(leaves)[: len(indices)], *parts)

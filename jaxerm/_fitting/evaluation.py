@@ -34,7 +34,7 @@ def risk(fit: Any, X: Any, y: Any, loss: str | losses.Loss, *, weights: Any = No
     if isinstance(fit, Fit):
         theta, intercept = fit.theta, fit.intercept
     else:
-        theta, intercept = cast(to_array(fit, "theta"), X.dtype), np.zeros((), X.dtype)
+        theta, intercept = cast(to_array(fit, "theta"), X.dtype), cast(0, X.dtype)
     if theta.ndim == 0:
         raise ValueError(f"theta must have shape ({X.shape[-1]},), but it is a scalar.")
     loss = with_dtype(losses.get(loss), X.dtype)

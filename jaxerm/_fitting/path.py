@@ -33,7 +33,7 @@ _PLAIN_GRAM = 1 / 64
 class _Turns(NamedTuple):
     """Groups of members of one width, which are solved in turn."""
 
-    index: Array
+    number: Any
     values: Array
     nodes: Array
     weights: Array
@@ -55,12 +55,13 @@ class Schedule(NamedTuple):
         rest = values[np.minimum(places, size - 1)].reshape(-1, path.width)
         groups = [xp.stack([anchors] * _ANCHOR_TURNS), rest]
         groups = [xp.concatenate(groups)] if path.width == path.anchors else groups
-        with np.errstate(all="ignore"):  # A value of zero has no logarithm, and gets one node.
-            starts = [_interpolation(xp, xp.log(anchors), xp.log(group)) for group in groups]
-        indices = [
-            k * _ANCHOR_TURNS + np.arange(len(g), dtype=np.int32) for k, g in enumerate(groups)
-        ]
-        return cls(tuple(_Turns(*a, *b) for *a, b in zip(indices, groups, starts, strict=True)))
+        phases = []
+        for k, group in enumerate(groups):
+            with np.errstate(all="ignore"):  # A value of zero has no logarithm, and gets one node.
+                nodes, weights = _interpolation(xp, xp.log(anchors), xp.log(group))
+            numbers = k * _ANCHOR_TURNS + np.arange(len(group), dtype=np.int32)
+            phases.append(_Turns(numbers, group, nodes, weights))
+        return cls(tuple(phases))
 
 
 def along_path(
@@ -83,11 +84,11 @@ def along_path(
         return share(problem.weights * (divide(bend, problem.mean(bend), 1) + _PLAIN_GRAM))
 
     def advance(carry: tuple[Solver, Array], turn: _Turns) -> tuple[Any, Outcome]:
-        (solver, anchors), anchoring = carry, turn.index < _ANCHOR_TURNS
+        (solver, anchors), anchoring = carry, turn.number < _ANCHOR_TURNS
         if may_anchor := len(turn.values) == len(anchors):
             solver = when_any(anchoring, lambda _: rebuilt(anchors), solver)
         steps = jnp.where(
-            turn.index == 0, jnp.minimum(stop.max_steps, _OPENING_STEPS), stop.max_steps
+            turn.number == 0, jnp.minimum(stop.max_steps, _OPENING_STEPS), stop.max_steps
         )
         tol = jnp.where(anchoring, _ANCHOR_TOL * stop.tol, stop.tol)
         guesses = jax.vmap(matmul)(turn.weights, anchors[turn.nodes])

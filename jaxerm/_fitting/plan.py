@@ -1,6 +1,7 @@
 """The one place that chooses algorithms, layouts and chunks. It is plain Python, and pure."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from jaxerm._designs import Form, Summation
@@ -15,6 +16,7 @@ from jaxerm.solvers._crossover import Crossover
 from jaxerm.solvers._damped_newton import DampedNewton
 from jaxerm.solvers._interior_point import InteriorPoint
 from jaxerm.solvers._minimum_norm import MinimumNorm
+from jaxerm.solvers._refinement import Refined, refine, refine_smooth
 from jaxerm.solvers._separation import Separation
 from jaxerm.solvers._shared_gram import SharedGram
 
@@ -37,6 +39,8 @@ _LARGE_MEMBER = 2**26
 """From this many bytes on, a member's own matrix products keep the cores busy."""
 _SHARED_CHUNK, _DERIVATIVE_CHUNK, _RIGHT_SIDES = 128, 64, 256
 """Below these lengths, products that a chunk shares lose more than the cache gains."""
+_SMOOTH_ACCURACY, _KINKED_ACCURACY = 0.7, 0.85
+"""An active set shows only at a smaller gap than a smooth refinement needs."""
 _BUSY_ENTRIES = 2**24
 """A sweep with this many scores fills an accelerator."""
 _PATH_PASSES, _SHARED_PASSES, _NEWTON_STEPS, _OTHER_STEPS, _COLUMNS_PER_PASS = 2, 10, 5, 20, 8
@@ -136,7 +140,7 @@ def _plan(traits: Traits, batch: Batch | None, machine: Machine, size: int | Non
     else:
         stages = [None if traits.solver else _first_order(traits)]
     solving = len(stages)
-    stages += _free_directions(traits, linear_solver)
+    stages += _free_directions(traits, form, linear_solver)
     first_stages = 1 if traits.eager and not (traits.absent and solving == 1) else len(stages)
 
     design_bytes = traits.itemsize * form.entries(traits.n, traits.d, traits.intercept)
@@ -194,14 +198,15 @@ def _first_order(traits: Traits) -> Solver:
     return ProjectedGradient()
 
 
-def _free_directions(traits: Traits, linear_solver: LinearSolver) -> list[Solver]:
+def _free_directions(traits: Traits, form: Form, linear_solver: LinearSolver) -> list[Solver]:
     """List the stages for directions that nothing restrains.
 
     An eager call keeps them whatever its numbers, so that new ones never recompile its first stage.
     """
     free = traits.eager or not traits.restrained
+    faint = traits.ridge and not form.row_space  # A ridge may be lost in rounding.
     stages: list[Solver] = []
-    if (free or traits.ridge) and linear_solver.forms_gram and traits.has_terms:
+    if (free or faint) and linear_solver.forms_gram and traits.has_terms:
         stages.append(MinimumNorm())
     if free and traits.classifies and traits.smooth and not traits.quadratic:
         stages.append(Separation())
@@ -295,6 +300,8 @@ class DerivativePlan(NamedTuple):
         form, linear_solver: Those of the KKT system, which is always in the user's features.
         descent: What first takes any solver's answer near the solution, unless it is there.
         reduced_solver: Its linear solver if it works in the row space, and otherwise None.
+        accuracy: The descent goes on to a relative gap of ε to this power.
+        refine: What then solves the KKT system.
         chunk: How many members to factorise at a time.
         right_sides: How many right sides of one factorisation to take at a time.
         batch_chunk: How many members of a batch to differentiate at a time.
@@ -304,6 +311,8 @@ class DerivativePlan(NamedTuple):
     linear_solver: LinearSolver
     descent: Solver | None
     reduced_solver: LinearSolver | None
+    accuracy: float
+    refine: Callable[..., Refined]
     chunk: int
     right_sides: int
     batch_chunk: int
@@ -317,8 +326,9 @@ def derivative_plan(traits: Traits, machine: Machine) -> DerivativePlan:
     linear_solver = _linear_solver(n, traits.d + traits.intercept)
     descent: Solver | None = _descent(traits) if traits.has_terms else ProjectedGradient()
     second_order = traits.solver is None or issubclass(traits.solver, Newton | Spectral)
-    if descent == DampedNewton() and second_order and traits.exhaustive:
+    if (unconstrained := descent == DampedNewton()) and second_order and traits.exhaustive:
         descent = None
+    kinked = traits.kinked or not (traits.smooth and traits.has_terms)
     reduces = _is_wide(traits) and machine.batched_qr
     newton_bytes = min(_newton_bytes(traits, form, linear_solver), memory)
     product_bytes = _product_bytes(traits)
@@ -327,6 +337,8 @@ def derivative_plan(traits: Traits, machine: Machine) -> DerivativePlan:
         linear_solver,
         descent,
         _linear_solver(n, n + traits.intercept) if reduces else None,
+        _KINKED_ACCURACY if kinked else _SMOOTH_ACCURACY,
+        refine_smooth if unconstrained else refine,
         machine.chunk_length(newton_bytes, memory),
         machine.chunk_length(min(product_bytes, memory), memory, _RIGHT_SIDES),
         machine.chunk_length(min(8 * product_bytes, memory), memory, _DERIVATIVE_CHUNK),

@@ -123,5 +123,6 @@ def _conclude(problem: Problem, best: Incumbent, stop: Stop, valid: Array) -> tu
         (Status.INVALID_INPUT, ~valid),
     ]:
         status = jnp.where(holds, code.value, status)
-    numbers = (jnp.where(valid, a, jnp.nan) for a in (theta, intercept, best.objective, best.gap))
-    return Fit(*numbers, best.steps, status, best.history), gap
+    numbers = {"theta": theta, "intercept": intercept, "objective": objective, "gap": best.gap}
+    numbers = {name: jnp.where(valid, number, jnp.nan) for name, number in numbers.items()}
+    return Fit(**numbers, steps=best.steps, status=status, history=best.history), gap

@@ -71,7 +71,8 @@ class Traits(NamedTuple):
             and np.asarray(stop.max_steps) >= Newton.default_steps
         )
         return cls(
-            *data.X.shape[-2:],
+            n=data.X.shape[-2],
+            d=data.X.shape[-1],
             itemsize=data.X.dtype.itemsize,
             intercept=data.intercept,
             memory=task.memory,

@@ -38,7 +38,7 @@ class ActiveSet(NamedTuple):
         return jnp.array(list(map(jnp.array_equal, self.choices(), other.choices()))).all()
 
 
-def of_line(line: Array, values: Any, like: Array) -> Array:
+def of_line(line: Any, values: Any, like: Array) -> Array:
     """Give each row the value that goes with its line."""
     chosen = jnp.broadcast_to(jnp.asarray(values[0], like.dtype), line.shape)
     for k, value in enumerate(values[1:], 1):

@@ -1,17 +1,17 @@
 """Compiling the library's entry points, and keeping the number of compilations down."""
 
 import contextlib
+import dataclasses
 import functools
-import itertools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
 import jaxlib.version
 
-from jaxerm._core.checks import is_staged
+from jaxerm._core.checks import is_staged, is_traced
 from jaxerm._runtime.machine import machine_of
 
 _SWITCH = "JAXERM_ALWAYS_OPTIMIZE"
@@ -49,25 +49,40 @@ class Program:
     def __call__(self, *arguments: Any) -> Any:
         return self.optimised(*arguments)
 
-    def build_for(self, arguments: tuple[Any, ...], quick_calls: int) -> Any:
-        """Return the quick build for the first `quick_calls` calls on such arguments."""
+    def build_for(self, arguments: tuple[Any, ...], quick_calls: int) -> Any | None:
+        """Return the quick build for the first `quick_calls` calls like this, then the other.
+
+        Returns None if the call is part of a trace, which only the plain `jit` can join.
+        """
         static, arrays = arguments[: self._static], arguments[self._static :]
+        if is_staged(arrays):
+            return None
+        leaves, structure = jax.tree.flatten(arrays)
+        seen = _record(self, static, structure, tuple(map(jax.typeof, leaves)))
+        if not seen.calls:  # An optimiser or a loss may close over tracers, which no leaf shows.
+            call = functools.partial(self.optimised, *static)
+            seen.traced = is_traced(jax.make_jaxpr(call)(*arrays).consts)
+        seen.calls += 1
         # What a persistent cache keeps is compiled once for all runs, so it may as well be fast.
         lasting = jax.config.values["jax_compilation_cache_dir"] or os.environ.get(_SWITCH)
-        if lasting or not quick_calls or is_staged(arrays) or not machine_of(arrays).slow_compiler:
-            return self.optimised
-        leaves, structure = jax.tree.flatten(arrays)
-        calls = _counter(self, static, structure, tuple(map(jax.typeof, leaves)))
-        return self._quick if next(calls) < quick_calls else self.optimised
+        quick = seen.calls <= quick_calls and machine_of(arrays).slow_compiler and not lasting
+        return None if seen.traced else self._quick if quick else self.optimised
 
     def sized(self, entries: int, *arguments: Any) -> Any:
         """Call a function that handles this many numbers, quickly built if they are few."""
-        return self.build_for(arguments, _LIGHT_CALLS * (entries <= _FEW_ENTRIES))(*arguments)
+        build = self.build_for(arguments, _LIGHT_CALLS if entries <= _FEW_ENTRIES else 0)
+        return (build or self)(*arguments)
+
+
+@dataclasses.dataclass
+class _Record:
+    calls: int = 0
+    traced: bool = False
 
 
 @functools.lru_cache(4096)
-def _counter(*kind_of_call: Any) -> Iterator[int]:
-    return itertools.count()
+def _record(*kind_of_call: Any) -> _Record:
+    return _Record()
 
 
 def _release_code_if_crowded() -> None:

@@ -19,6 +19,8 @@ from jaxerm._core.arrays import format_bytes
 _ALLOCATOR_SHARE = {"gpu": 0.75}
 """The part of a device's memory that JAX's allocator reports as its limit."""
 _UNKNOWN_MEMORY = 2**33
+_CACHES_HELD = 32
+"""Enough chunks to keep every thread busy."""
 _MOST_THREADS = 32
 """More would wait for the interpreter's lock, and can overrun OpenBLAS's table of threads."""
 
@@ -74,6 +76,12 @@ class Machine:
         member_bytes = max(int(member_bytes), 1)
         chunk = self.budget(memory, member_bytes) // member_bytes
         return chunk if self.cache is None else min(chunk, max(self.cache // member_bytes, least))
+
+    def holding_length(self, member_bytes: float, memory: float | None) -> int:
+        """Return how many members' inputs to hold at once, leaving half the budget for work."""
+        room = self.budget(memory, 2 * member_bytes) // 2
+        room = room if self.cache is None else min(room, _CACHES_HELD * self.cache)
+        return max(int(room // member_bytes), 1) * self.devices
 
     def workers(self, wanted: int) -> int:
         """Return how many threads, up to `wanted`, should run programs side by side."""

@@ -1,6 +1,6 @@
 """The constants of Propositions 4 and 5 for a population, and the bounds that follow."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,8 @@ from jaxerm._core.arithmetic import safe_sqrt, times
 from jaxerm.distributions import Distribution
 from jaxerm.losses import Loss
 from jaxerm.regularizers import Ball, L2Ball, Regularizer
+from jaxerm.regularizers._base import is_constraint, terms_of
+from jaxerm.regularizers._terms import Terms
 
 
 class Constants(NamedTuple):
@@ -26,8 +28,8 @@ class Constants(NamedTuple):
 def constants_of(distribution: Distribution, loss: Loss, regularizer: Regularizer) -> Constants:
     """Derive the constants from the population, never from a sample."""
     R, targets = distribution._feature_scale(), distribution._target_bound()
-    _, l2, limits = regularizer.terms()
-    if isinstance(regularizer, Ball):
+    _, l2, limits = terms_of(regularizer) or Terms()
+    if limits:
         d = distribution.dimension
         D = jnp.min(jnp.array([radius * d ** max(0, 1 / 2 - 1 / p) for p, radius in limits]))
         G = loss.lipschitz(times(distribution._feature_bound(), D), targets)
@@ -43,7 +45,7 @@ def constants_of(distribution: Distribution, loss: Loss, regularizer: Regularize
 
 def enclosing_ball(regularizer: Regularizer, constants: Constants) -> Ball:
     """Return a ball that holds the exact minimiser of every sample."""
-    return regularizer if isinstance(regularizer, Ball) else L2Ball(constants.D)
+    return cast(Ball, regularizer) if is_constraint(regularizer) else L2Ball(constants.D)
 
 
 def applies(constants: Constants) -> Array:

@@ -64,3 +64,8 @@ class Regularizer(Module):
 def terms_of(regularizer: Regularizer) -> Terms | None:
     """Return a regularizer's terms, if it has any."""
     return None if type(regularizer).terms is Regularizer.terms else regularizer.terms()
+
+
+def is_constraint(regularizer: Regularizer) -> bool:
+    """Tell whether a regularizer is a norm ball, and not a penalty."""
+    return bool((terms_of(regularizer) or Terms()).limits)

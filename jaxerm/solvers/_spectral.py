@@ -3,7 +3,8 @@
 from typing import ClassVar
 
 from jaxerm.losses import Loss
-from jaxerm.regularizers import Penalty, Regularizer
+from jaxerm.regularizers import Regularizer
+from jaxerm.regularizers._base import is_constraint, terms_of
 from jaxerm.solvers._base import Solver
 from jaxerm.solvers._newton import Newton
 from jaxerm.solvers._shared_gram import SharedGram
@@ -23,7 +24,8 @@ class Spectral(Solver):
     @staticmethod
     def takes(loss: Loss, regularizer: Regularizer) -> bool:
         """Tell whether the pair has a model that is cheap to minimise."""
-        return loss.smooth and (regularizer.isotropic or isinstance(regularizer, Penalty))
+        penalty = terms_of(regularizer) is not None and not is_constraint(regularizer)
+        return loss.smooth and (regularizer.isotropic or penalty)
 
     def check(self, loss: Loss, regularizer: Regularizer) -> None:
         if not self.takes(loss, regularizer):

@@ -1,0 +1,129 @@
+"""The replicates of a study at one size: draw the samples, fit them as a batch, and score them."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxerm._core.arithmetic import matmul
+from jaxerm._core.checks import is_staged
+from jaxerm._fitting import Batch, Fit, read_call, solve
+from jaxerm._runtime.chunks import map_members, map_parts
+from jaxerm._runtime.compilation import Program
+from jaxerm._runtime.machine import machine_of
+from jaxerm._studies._guarantees import Constants, enclosing_ball
+from jaxerm._studies._samples import draw
+from jaxerm.distributions import Distribution
+from jaxerm.losses import Loss
+from jaxerm.regularizers import Regularizer
+
+POPULATION = -1
+"""The member whose weights are the population's own."""
+
+
+class Setting(NamedTuple):
+    """What all replicates share."""
+
+    distribution: Distribution
+    loss: Loss
+    regularizer: Regularizer
+    constants: Constants
+    valid: Any
+
+
+class Replicates(NamedTuple):
+    """What each replicate yields."""
+
+    risk: Array
+    penalty: Array
+    train_objective: Array
+    gap: Array
+    converged: Array
+    rademacher: Any = None
+
+
+class _Samples(NamedTuple):
+    X: Array
+    y: Array
+    counts: Array
+    signed_means: Array
+    """The mean of the rows under a few draws of random signs."""
+    probabilities: Array | None
+    """Those of the atoms, if these are the X and y of every replicate."""
+
+
+def simulate(
+    key: Array,
+    setting: Setting,
+    n: Any,
+    rows: int | None,
+    options: dict[str, Any],
+    repeats: int,
+    members: Any,
+) -> Replicates:
+    """Run these replicates on samples of `padded_rows` rows, holding a few samples at a time."""
+    distribution, memory = setting.distribution, options["memory"]
+    regularizer = setting.regularizer
+    if rows is not None:  # As `fit_batch` takes strengths for each feature.
+        regularizer = regularizer.map_numbers(lambda a: a[None] if a.ndim else a)
+
+    def run(members: Any) -> Replicates:
+        samples = _draw(rows, memory, key, distribution, n, members)
+        call: Any = "fit" if rows is None else "fit_batch"
+        task, batch = read_call(call, samples.X, samples.y, setting.loss, regularizer, **options)
+        task = task.with_data(weights=samples.counts).replace(metric_weights=samples.probabilities)
+        varying = frozenset({"data.weights", *(batch.varying if batch else ())})
+        fits = solve(task, Batch(len(members), varying), repeats=repeats)
+        return _score(memory, setting, fits, samples.signed_means)
+
+    length = machine_of(distribution).holding_length(_sample_bytes(distribution, rows), memory)
+    staged = is_staged(key, setting, options["solver"], options["tol"])
+    return map_parts(run, members, length, staged=staged)
+
+
+def _sample_bytes(distribution: Any, rows: int | None) -> int:
+    """Count what one replicate's sample holds: its rows, or a count for each atom."""
+    entries = distribution._count() if rows is None else rows * (distribution.dimension + 2)
+    return entries * distribution._dtype.itemsize
+
+
+@functools.partial(Program, static=2)
+def _draw(
+    rows: int | None, memory: Any, key: Array, distribution: Any, n: Array, members: Array
+) -> _Samples:
+    X, y, probabilities = distribution._atoms() if rows is None else (None, None, None)
+
+    def replicate(member: Array) -> tuple[Array, ...]:
+        sample = draw(jax.random.fold_in(jax.random.fold_in(key, n), member), distribution, n, rows)
+        means = matmul(sample.signs, sample.X) / n.astype(sample.X.dtype)
+        if probabilities is None:
+            return sample.X, sample.y, sample.counts, means
+        return jnp.where(member == POPULATION, probabilities, sample.counts), means
+
+    needed = min(16 * _sample_bytes(distribution, rows), machine_of().budget(memory))
+    drawn = map_members(replicate, members, member_bytes=needed, memory=memory, spread=True)
+    shared = () if probabilities is None else (X, y)
+    return _Samples._make((*shared, *drawn, jax.lax.stop_gradient(probabilities)))
+
+
+@functools.partial(Program, static=1)
+def _score(memory: Any, setting: Setting, fits: Fit, signed_means: Array) -> Replicates:
+    distribution, loss, regularizer, constants, _ = setting
+    ball = enclosing_ball(regularizer, constants)
+
+    def replicate(member: tuple[Fit, Array]) -> Replicates:
+        fit, means = member
+        return Replicates(
+            risk=distribution._risk(fit.theta, fit.intercept, loss),
+            penalty=regularizer.penalty(fit.theta),
+            train_objective=fit.objective,
+            gap=fit.gap,
+            converged=fit.converged,
+            rademacher=ball.support(means).mean(),
+        )
+
+    needed = distribution._risk_size() * distribution._dtype.itemsize
+    members = fits, signed_means
+    return map_members(replicate, members, member_bytes=needed, memory=memory, spread=True)

@@ -1,0 +1,159 @@
+"""Newton steps on the active set, which turn a near solution into an exact one."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxerm._core.arithmetic import divide, norm
+from jaxerm._core.control import loop, select
+from jaxerm._problem.active_set import ActiveSet, Point, contains, identify
+from jaxerm._problem.certificate import certify
+from jaxerm._problem.kkt import kink_residual, newton_step
+from jaxerm._problem.problem import Problem
+from jaxerm.solvers._base import Incumbent, Stop
+
+_MOST_STEPS = 10
+_RELEASE = 64
+"""How far, in ranges of the loss's slope, to move slopes that must let a row go."""
+_FINEST_HALVING = 1 / 128
+_STILL_UNITS = 64
+"""A step of this many ε moves nothing."""
+
+
+class Refined(NamedTuple):
+    best: Incumbent
+    active: ActiveSet
+    point: Point
+    identified: Array
+    """Whether the active set is the point's own."""
+    settled: Array
+    """Whether, besides, the point solves the KKT system of the active set."""
+
+
+class _Pair(NamedTuple):
+    x: Array
+    slopes: Array
+    multipliers: Array
+
+
+class _State(NamedTuple):
+    kept: Refined
+    active: ActiveSet
+    point: Point
+    slopes: Array
+    whole: Array
+    cut: Array
+    """How many steps were taken whole, and how many were cut short."""
+
+
+def refine(problem: Problem, start: Incumbent, stop: Stop, changes: Any = _MOST_STEPS) -> Refined:
+    """Alternate between solving on the active set and reading it again.
+
+    This is a semismooth Newton method. It need not descend, so its points are kept only when they
+    are certified as converged, or at least as well as the start. It counts as one step. For a
+    loss with kinks, `changes` limits how often the active set may change.
+    """
+
+    def improve(state: _State) -> _State:
+        step, slopes = newton_step(problem, state.active, state.point)
+        point = jax.tree.map(jnp.add, state.point, step)
+        x = problem.feasible(point.x)
+        objective, gap = certify(problem, x, problem.loss_inputs(x), slopes)
+        found = start._replace(x=x, objective=objective, gap=gap, slopes=slopes).record(objective)
+        reached = _Pair(point.x, slopes, point.constraint_multipliers)
+        if not problem.loss.smooth:
+            reached, same = _until_change(problem, state, step, reached)
+        active, following = identify(problem, *reached)
+        if problem.loss.smooth:
+            same = active.same_as(state.active)
+        small = _is_small(problem, step.x, x)
+        # A point that leaves its active set has tiny entries where zeros belong.
+        good = stop.met(problem, found) & same
+        good |= state.kept.best.improves(gap) & (same | ~state.kept.identified)
+        kept = select(good, Refined(found, state.active, point, same, same & small), state.kept)
+        whole = same | problem.loss.smooth
+        return _State(
+            kept, active, following, reached.slopes, state.whole + whole, state.cut + ~whole
+        )
+
+    def going(state: _State) -> Array:
+        return ~state.kept.settled & (state.whole < _MOST_STEPS) & (state.cut < changes)
+
+    active, point = identify(problem, start.x, start.slopes)
+    # Should no round succeed, the start still gets its zeros if the certificate can spare them.
+    cleaned = start.moved_to(problem, problem.feasible(point.x))
+    cleaned, no = select(stop.met(problem, cleaned), cleaned, start), jnp.bool_(False)
+    first, none = Refined(cleaned, active, point, no, no), jnp.int32(0)
+    return loop(going, improve, _State(first, active, point, start.slopes, none, none)).kept
+
+
+class _Smooth(NamedTuple):
+    kept: Point
+    objective: Array
+    settled: Array
+    trial: Point
+    steps: Array
+
+
+def refine_smooth(problem: Problem, start: Incumbent, stop: Stop, changes: Any) -> Refined:
+    """Do as `refine` where there is no active set to find, and so no need of a gap to judge by.
+
+    A point is kept unless the objective rose by more than rounding.
+    """
+
+    def improve(state: _Smooth) -> _Smooth:
+        step = newton_step(problem, active, state.trial)[0].x
+        trial = state.trial._replace(x=(x := state.trial.x + step))
+        objective = problem.objective(x, problem.loss_inputs(x))
+        good = objective <= state.objective + problem.allowance(state.objective, stop.tol)
+        kept = select(good, (trial, objective), state[:2])
+        return _Smooth(*kept, good & _is_small(problem, step, x), trial, state.steps + 1)
+
+    active, point = identify(problem, start.x, start.slopes)
+    objective = problem.objective(start.x, problem.loss_inputs(start.x))
+    first = _Smooth(point, objective, jnp.bool_(False), point, jnp.int32(0))
+    most = jnp.minimum(changes, _MOST_STEPS)
+    end = loop(lambda state: ~state.settled & (state.steps < most), improve, first)
+    slopes = problem.loss.phi_prime(problem.loss_inputs(end.kept.x))
+    best = start._replace(x=end.kept.x, objective=end.objective, slopes=slopes)
+    return Refined(best, active, end.kept, jnp.bool_(True), end.settled)
+
+
+def _is_small(problem: Problem, step: Array, x: Array) -> Array:
+    """Tell whether a Newton step was so short that the next would be lost in rounding."""
+    return problem.squared_size(step) <= problem.eps * problem.squared_size(x)
+
+
+def _until_change(problem: Problem, state: _State, step: Point, end: _Pair) -> tuple[_Pair, Array]:
+    """Follow a step to just past the first change of active set; also tell whether there is none.
+
+    Rows on kinks are so many constraints on few unknowns that a whole step on a wrong active set
+    may land anywhere. Changing one at a time is the path search of Ralph (1994).
+    """
+    off = kink_residual(problem, state.active, state.point.x, step.x)
+    # The slopes can move along that residual without moving x, until one of the rows is let go.
+    span = problem.loss.lines()[-1][0] - problem.loss.lines()[0][0]
+    end = end._replace(slopes=end.slopes + _RELEASE * span * divide(off, norm(off)))
+    start = _Pair(state.point.x, state.slopes, state.point.constraint_multipliers)
+
+    def along(halvings: Array) -> _Pair:
+        return jax.tree.map(lambda a, b: b + (1 - 2**-halvings) * (a - b), start, end)
+
+    def narrow(bracket: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        past, trial, before = bracket
+        inside = contains(problem, state.active, *along(trial))
+        past, before = jnp.where(inside, past, trial), jnp.where(inside, trial, before)
+        return past, (past + before) / 2, before
+
+    zero = jnp.zeros_like(problem.baseline)
+    bracket = zero, zero, zero - math.log2(problem.eps)
+    past, _, before = loop(
+        lambda bracket: bracket[2] - bracket[0] > _FINEST_HALVING, narrow, bracket
+    )
+    # With rows about to leave their kinks, rounding changes the set for ever but moves nothing.
+    still = norm(problem.scale * step.x) <= _STILL_UNITS * problem.eps * norm(problem.scale * end.x)
+    still &= jnp.abs(end.slopes - start.slopes).max() <= problem.eps ** (1 / 3) * span
+    return along(past), (before == 0) | still
