@@ -38,3 +38,21 @@ def products_only(monkeypatch):
     """
     monkeypatch.setattr("jaxerm._fitting.plan.LARGEST_FACTOR", 8)
     return 31, 29
+
+
+@pytest.fixture
+def compiled():
+    """Give a function that lists the programs which XLA compiled since it was last called."""
+    names = []
+
+    def listen(event, seconds, **details):
+        if event.endswith("backend_compile_duration"):
+            names.append(details["fun_name"].removeprefix("jit(").removesuffix(")"))
+
+    def drain():
+        found, names[:] = names[:], []
+        return found
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield drain
+    jax.monitoring.unregister_event_duration_listener(listen)

@@ -39,13 +39,13 @@ def threads(monkeypatch):
 
 @pytest.mark.usefixtures("threads")
 @pytest.mark.parametrize("x64", [True, False])
-def test_threads_keep_the_order_and_the_precision_of_the_caller(x64, caplog):
+def test_threads_keep_the_order_and_the_precision_of_the_caller(x64, compiled):
     lams = np.linspace(0.1, 1, 37)
     with jax.enable_x64(x64):
         je.fit_batch(DESIGNS, TARGETS, "square", je.L2Penalty(2 * lams))
-        with jax.log_compiles():
-            fits = je.fit_batch(DESIGNS, TARGETS, "square", je.L2Penalty(lams)).check()
-    assert "Compiling" not in caplog.text
+        assert compiled() == ["_some_stages"]
+        fits = je.fit_batch(DESIGNS, TARGETS, "square", je.L2Penalty(lams)).check()
+    assert compiled() == []
     assert isinstance(fits.theta, jax.Array)
     assert fits.theta.dtype == ("f8" if x64 else "f4")
     assert_allclose(fits.theta, ridges(lams[:, None, None]), atol=1e-12 if x64 else 1e-5)
@@ -78,14 +78,36 @@ def test_an_optimiser_may_close_over_a_mapped_rate():
 @pytest.mark.skipif(not machine_of().lapack_deadlock, reason="This jaxlib cannot hang so.")
 @pytest.mark.parametrize("shape", [(500, 200, 20), (500, 200, 80), (500, 30, 90)])
 def test_no_batch_of_matrices_is_large_enough_for_the_thread_pool(shape):
-    fits = jax.jit(lambda X, y: je.fit_batch(X, y, "logistic", je.L2Penalty(0.1)))
-    text = fits.lower(*(jax.ShapeDtypeStruct(s, "f4") for s in (shape, shape[:2]))).as_text()
+    fits = jax.jit(lambda X, y, lam: je.fit_batch(X, y, "logistic", je.L2Penalty(lam)))
+    text = fits.lower(*(jax.ShapeDtypeStruct(s, "f4") for s in (shape, shape[:2], ()))).as_text()
+    assert {"potrf", "trsm", "syevd"} <= small_lapack_calls(text)
+
+
+@pytest.mark.skipif(not machine_of().lapack_deadlock, reason="This jaxlib cannot hang so.")
+def test_nor_is_a_batch_in_complexities_bounds_or_feature_maps():
+    def everything(X):
+        key, ball = jax.random.key(0), je.L2Ball(1.0)
+        features = je.features.nystrom(key, X, len(X), bandwidth=1.0)
+        return (
+            je.rademacher(key, je.classes.Linear(ball), X, draws=16).upper(0.1)
+            + jax.tree.leaves(je.local_fixed_point(key, X, 1.0))[0]
+            + je.bounds.ball_quadratic_max(X, X[0], D=1)
+            + features(X).sum()
+        )
+
+    batch = jax.ShapeDtypeStruct((200, 40, 40), "f4")
+    text = jax.jit(jax.vmap(jax.value_and_grad(everything))).lower(batch).as_text()
+    assert {"potrf", "syevd"} <= small_lapack_calls(text)
+
+
+def small_lapack_calls(text):
+    """Name the LAPACK routines in a program, having checked that none goes to the thread pool."""
     calls = re.findall(r"@lapack_s(\w+)_ffi.* : \(tensor<([\dx]+)xf32>", text)
-    assert {"potrf", "trsm", "syevd"} <= {routine for routine, _ in calls}
     for routine, sizes in calls:
         *batch, rows, _ = map(int, sizes.split("x"))
         work = {"potrf": rows**3 // 3, "trsm": rows**2}.get(routine, math.inf)
         assert math.prod(batch) == 1 or math.prod(batch) * work < 200_000, routine
+    return {routine for routine, _ in calls}
 
 
 @pytest.mark.parametrize("intercept", [False, True])

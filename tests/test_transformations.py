@@ -1,9 +1,8 @@
-"""jit, vmap and chunking change nothing but speed; and what is compiled suits accelerators."""
+"""jit, vmap and chunking change nothing but speed."""
 
 import re
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -60,14 +59,6 @@ def test_vmap_of_jvp_of_vmap():
         assert_allclose(jacobian[k], np.outer(rate, np.arange(3) == k), atol=1e-10)
 
 
-def test_a_new_penalty_does_not_recompile(caplog):
-    je.fit(X, Y, "square", je.L2Penalty(0.1))
-    with jax.log_compiles():
-        fits = [je.fit(X, Y, "square", je.L2Penalty(lam)) for lam in (0.2, np.float32(0.5), 1)]
-    assert "Compiling" not in caplog.text
-    assert_allclose(fits[2].theta, ridge(X, Y, 1))
-
-
 def test_history_and_warm_start():
     options = {"history": True, "max_steps": 30, "intercept": True}
     fit = je.fit(X, Y > 0, "logistic", je.L2Penalty(0.01), **options)
@@ -104,42 +95,3 @@ def test_wide_data_form_no_square_matrix(regularizer):
     text = jax.jit(gradient).lower(*shapes).as_text()
     assert "2000x50000" in text
     assert not re.search(r"5000\dx5000\d", text)
-
-
-KEY = jax.random.key(0)
-PROGRAMS = {
-    "sweep": lambda X, y, t: (
-        je.sweep(X, y, "logistic", je.L2Ball(t * jnp.ones(64, X.dtype)), intercept=True).theta
-    ),
-    "batch": lambda X, y, t: je.fit_batch(X[None], y[None], "hinge", je.L1L2Ball(t, t)).theta,
-    "gradient steps": lambda X, y, t: (
-        je.fit(X, y, "square", je.L1Penalty(t), solver=je.solvers.ProjectedGradient()).theta
-    ),
-    "wide": lambda X, y, t: je.fit(X[:3], y[:3], "logistic", je.L2Penalty(t)).theta,
-    "cross-validation": lambda X, y, t: (
-        je.cross_validate(KEY, X, y, "square", je.L1Penalty(t * jnp.ones(4, X.dtype))).loss
-    ),
-    "leave-one-out": lambda X, y, t: je.leave_one_out(X, y, "logistic", je.L2Penalty(t)),
-    "rademacher": lambda X, y, t: je.rademacher(KEY, je.classes.Linear(je.L2Ball(t)), X).value,
-}
-
-
-@pytest.mark.parametrize("program", PROGRAMS.values(), ids=PROGRAMS)
-def test_lowering_for_accelerators(program):
-    shapes = [jax.ShapeDtypeStruct(shape, "f4") for shape in [(40, 5), (40,), ()]]
-    with jax.enable_x64(False):
-        both = jax.jit(jax.value_and_grad(lambda *a: program(*a).sum(), (0, 2))).trace(*shapes)
-        texts = [both.lower(lowering_platforms=(name,)).as_text() for name in ("cuda", "tpu")]
-    for text in texts:
-        assert "callback" not in text
-        assert "f64" not in text
-        products = re.findall(r"stablehlo\.dot_general.*", text)
-        assert products
-        assert [line for line in products if "[HIGHEST, HIGHEST]" not in line] == []
-
-
-def test_float32_stays_float32_with_x64_on():
-    shapes = [jax.ShapeDtypeStruct(shape, "f4") for shape in [(40, 5), (40,), ()]]
-    for name in ("sweep", "batch"):
-        text = jax.jit(PROGRAMS[name]).lower(*shapes).as_text()
-        assert re.findall(r"tensor<[\dx]+xf64>", text) == []

@@ -101,7 +101,7 @@ def plan(traits: Traits, batch: Batch | None, machine: Machine) -> Plan:
     chosen = _plan(traits, batch, machine)
     size = chosen.members
     entries = traits.n * traits.d * (size if batch and batch.varies("data.X") else 1)
-    if not traits.eager or entries > _PADDED_ENTRIES:
+    if not traits.eager or traits.sharded or entries > _PADDED_ENTRIES:
         return chosen
     # Each member has a few vectors with an entry for each row.
     rows = round_up(traits.n, entries // traits.n + 8 * size)

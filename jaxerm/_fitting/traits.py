@@ -8,6 +8,7 @@ import numpy as np
 from jaxerm._core.checks import is_traced
 from jaxerm._core.tolerances import default_tol
 from jaxerm._fitting.task import Batch, Task
+from jaxerm._runtime.devices import is_sharded
 from jaxerm.regularizers._base import terms_of
 from jaxerm.regularizers._terms import Terms
 from jaxerm.solvers import Newton, Solver, Spectral
@@ -48,6 +49,8 @@ class Traits(NamedTuple):
     """Whether `tol` and `max_steps` are known to be no laxer than the defaults."""
     checked: bool
     """Whether all values but X's were concrete, and so have been checked."""
+    sharded: bool
+    """Whether some array is divided among devices."""
     eager: bool = False
     """Whether results can be looked at between one program and the next."""
 
@@ -91,5 +94,6 @@ class Traits(NamedTuple):
             solver=None if task.solver is None else type(task.solver),
             warm=task.init is not None,
             exhaustive=exhaustive,
+            sharded=is_sharded(task),
             checked=not is_traced(task.with_data(X=None)),
         )

@@ -48,6 +48,12 @@ def on_all_devices(tree: Any) -> Any:
     return jax.tree.map(place, tree)
 
 
+def is_sharded(tree: Any) -> bool:
+    """Tell whether some concrete array is divided among devices."""
+    arrays = (a for a in jax.tree.leaves(tree) if isinstance(a, jax.Array) and not is_traced(a))
+    return not all(array.is_fully_replicated for array in arrays)
+
+
 def placed_like(tree: Any, model: Any) -> Any:
     """Put host arrays on the device that `model` is committed to, or else on the default one."""
     committed = isinstance(model, jax.Array) and model.committed and len(model.devices()) == 1

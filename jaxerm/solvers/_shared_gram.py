@@ -1,6 +1,6 @@
 """Quasi-Newton steps that share one Gram matrix, so that a batch costs two products a step."""
 
-from typing import ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -54,6 +54,10 @@ class SharedGram(Solver):
             metric = Metric.build(problem.design, problem.weights, problem.regularizer.isotropic)
         sparse = problem.regularizer.terms().l1 is not None
 
+        def not_rounding(gain: Array, objective: Array) -> Any:
+            """Tell whether a step is worth taking: one that is all rounding only spoils zeros."""
+            return not sparse or gain > (_NOISE_UNITS * problem.eps) ** 2 * objective
+
         def step(state: _State) -> _State:
             u = problem.loss_inputs(state.trial)
             (objective, gap), gradient = certify_by_gradient(problem, state.trial, u)
@@ -87,6 +91,7 @@ class SharedGram(Solver):
             ahead, size = problem.squared_size(trial - x), problem.squared_size(x)
             # A small gap still leaves θ rough under a strong regularizer, so steps must shrink too.
             rough = (ahead > stop.tol * size) & (gap < _GAP_GAIN * state.best.gap) & (gap > 0)
+            rough &= not_rounding(multiple * ahead, objective)
             going = wanted | (rough & (best.steps < stop.max_steps))
             going &= (state.trials < self.default_steps) & (first | (ahead > problem.eps**2 * size))
             return _State(trial, x, gradient, ceiling, multiple, best, state.trials + 1, going)
@@ -101,9 +106,7 @@ class SharedGram(Solver):
             objective = problem.objective(x, u)
             gradient = problem.loss_gradient(problem.loss.phi_prime(u))
             trial = metric.minimise_model(problem, x, gradient, multiple, moving)
-            if sparse:  # A step that is all rounding would only spoil zeros.
-                gain = multiple * metric.squared_length(problem, trial - x)
-                moving &= gain > (_NOISE_UNITS * problem.eps) ** 2 * objective
+            moving &= not_rounding(multiple * metric.squared_length(problem, trial - x), objective)
             trial = jnp.where(moving, trial, x)
             best, trials = progress.record(objective, 0), moving.astype(jnp.int32)
             start = _State(trial, x, gradient, objective, multiple, best, trials, start.going)

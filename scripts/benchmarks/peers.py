@@ -35,8 +35,7 @@ def logistic_path(X: np.ndarray, y: np.ndarray, penalties: np.ndarray) -> Iterat
                 fits = (model.set_params(C=1 / (float(lam) * len(y))) for lam in penalties)
                 return np.array([fit.fit(design, y).coef_[0].copy() for fit in fits])
 
-            ladder = TOLERANCES if len(penalties) == 1 else TOLERANCES[6:]
-            yield Peer(f"scikit-learn {solver}, {layout}", solve, ladder)
+            yield Peer(f"scikit-learn {solver}, {layout}", solve)
 
 
 def liblinear_loop(
