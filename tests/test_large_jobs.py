@@ -171,3 +171,20 @@ def test_least_squares_on_sorted_rows_converges_without_a_ridge(repeated):
     X, y, many_X, many_y = repeated
     fit = je.fit(many_X + 100, many_y, "square", intercept=True).check()
     assert_allclose(fit.theta, np.linalg.lstsq(np.c_[X, np.ones(200)], y)[0][:-1], atol=1e-5)
+
+
+def test_rows_are_folded_on_every_core_with_the_same_result():
+    X = np.random.default_rng(3).normal(size=(50_001, 32))
+    linear = je.classes.Linear(je.L2Ball(1.0))
+
+    def estimate(X):
+        return je.rademacher(jax.random.key(0), linear, X, draws=64).value
+
+    found = []
+    for cores in (1, 3):
+        with assume(dataclasses.replace(CPU, threads=cores)):
+            program = jax.jit(jax.value_and_grad(lambda X: estimate(X)))
+            assert str(jax.make_jaxpr(lambda X: estimate(X))(X)).count("scatter-add[") == cores
+            found.append(program(X))
+    for one, three in zip(*found, strict=True):
+        assert_allclose(three, one, rtol=1e-10)

@@ -119,7 +119,7 @@ def test_padding_keeps_wide_data_wide_and_gives_way_to_size_and_budget():
     assert planned((40, 50), "square", RIDGE).rows == 49
     assert planned((10_000, 100), "square", RIDGE).rows == 10_000
     assert planned((300, 30), "square", RIDGE, eager=False).rows == 300
-    rows = [planned((300, 30), "square", RIDGE, memory=memory).rows for memory in (50_000, 10**6)]
+    rows = [planned((300, 30), "square", RIDGE, memory=memory).rows for memory in (40_000, 10**6)]
     assert rows == [300, 512]
 
 

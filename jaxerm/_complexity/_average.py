@@ -70,7 +70,7 @@ def _moments(
     prepared = function_class._prepare(X, y)
 
     def summarize_block(block: Array) -> Moments:
-        signs = SIGNS[plan.signs](key, block * plan.block, plan.block, len(X), X.dtype)
+        signs = SIGNS[plan.signs](key, block * plan.block, plan.block, len(X), X.dtype, plan.cores)
         suprema = function_class._suprema(signs, prepared).astype(X.dtype) / len(X)
         suprema = jnp.where(valid, suprema.reshape(plan.block, -1), jnp.nan)
         wanted = signs.numbers() < jnp.uint32(plan.draws)

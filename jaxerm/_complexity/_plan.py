@@ -17,6 +17,8 @@ SIGNS: dict[str, type[Signs]] = {
     "gaussian": Gaussian,
 }
 _MOST_BITS = 31
+_ROWS_PER_DRAW, _CORE_ENTRIES = 6, 2**19
+"""A core is worth its start if it gets this many rows for each draw, and this many entries."""
 _LEAST_BLOCK = 64
 """Below this many draws, a product with the sign matrix is bound by reading X."""
 
@@ -28,6 +30,7 @@ class Plan(NamedTuple):
     draws: int
     block: int
     block_bytes: int
+    cores: int
     memory: int
     spread: Machine | None
 
@@ -73,4 +76,8 @@ def make_plan(
     parts = (machine.devices if spread else 1) * (PARTS if progress else 1)
     share = -(-draws // parts)
     block = 2 ** min(most.bit_length() - 1, (share - 1).bit_length(), _MOST_BITS - 2)
-    return Plan(signs, draws, block, block * draw_bytes, memory, machine if spread else None)
+    # Each core that folds rows has a table of two rows for each draw, which it must repay.
+    worthwhile = min(n // (_ROWS_PER_DRAW * block), X.size // _CORE_ENTRIES)
+    affordable = memory // (block * draw_bytes)
+    cores = machine.workers(min(worthwhile, affordable)) if fast and spread else 1
+    return Plan(signs, draws, block, block * draw_bytes, cores, memory, machine if spread else None)

@@ -43,9 +43,13 @@ def _batch_all(size: int, batched: list[Any], state: Any) -> tuple[Any, Any]:
 
 def loop(going: Callable[[State], Any], step: Callable[[State], State], state: State) -> State:
     """Run `lax.while_loop`, on a state that may start with constants inside `shard_map`."""
+
+    def body(old: State) -> State:
+        return vary_together(step(old), old)
+
     # `vmap` traces the body again until it knows what is batched. It is quicker if all is from the
     # start, and `jit` lets it reuse its work, here and in `when_any`.
-    return lax.while_loop(going, jax.jit(step), _batched_together(vary_together(state)))
+    return lax.while_loop(going, jax.jit(body), _batched_together(vary_together(state)))
 
 
 @jax.custom_batching.custom_vmap

@@ -1,5 +1,6 @@
 """Blocks of random sign vectors, and fast products with them."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -27,6 +28,8 @@ class Signs(Module):
     size: int = static()
     n: int = static()
     dtype: np.dtype = static()
+    cores: int = static(default=1)
+    """How many cores should share a pass over the rows that XLA would leave to one."""
 
     def numbers(self) -> Array:
         """Return the draw numbers."""
@@ -112,13 +115,23 @@ class Hadamard(Signs):
         buckets = self.codes() & jnp.uint32(self.size - 1)
         return (buckets | self._parity(self.first) * jnp.uint32(self.size)).astype(jnp.int32)
 
-    def _bucket_sums(self, slots: Array, values: Array) -> Array:
-        sums = jnp.zeros((2 * self.size, *values.shape[1:]), values.dtype)
-        sums = sums.at[slots].add(values, mode="promise_in_bounds", wrap_negative_indices=False)
+    def _bucket_sums(self, slots: Array, values: Array, parts: int = 1) -> Array:
+        """Add up the values in each slot, in `parts` scatters that can run side by side.
+
+        Each drops the others' rows, since XLA would copy a slice. Each also fills a table of its
+        own with zeros that XLA cannot see are the same, which starts it on a thread of its own.
+        """
+        shape, tables = (2 * self.size, *values.shape[1:]), []
+        owners = jnp.arange(len(slots), dtype=jnp.int32) // math.ceil(len(slots) / parts)
+        for part in range(parts):
+            empty = jnp.full(shape, slots[part] < 0, values.dtype)
+            own = empty.at[jnp.where(owners == part, slots, -1)]
+            tables.append(own.add(values, mode="drop", wrap_negative_indices=False))
+        sums = functools.reduce(jnp.add, tables)
         return sums[: self.size] - sums[self.size :]
 
     def times(self, X: Array) -> Array:
-        return _walsh_hadamard(self._bucket_sums(self._slots(), X))
+        return _walsh_hadamard(self._bucket_sums(self._slots(), X, self.cores))
 
     def quadratic_form(self, rows: Rows, height: int) -> Array:
         slots = self._slots()

@@ -75,7 +75,8 @@ def minimize_smooth(
     origin = jnp.zeros((), zero.dtype)
     evaluate = jax.value_and_grad(lambda x: risk_at(x[:-1], x[-1] if intercept else origin))
     tolerance = epsilon(zero) ** 0.75
-    rounding = 8 * epsilon(zero) * risk_at(zero, origin)
+    at_zero, regularizer = _without_derivative((risk_at(zero, origin), regularizer))
+    rounding = 8 * epsilon(zero) * at_zero
     free = regularizer.unrestrained()
     steepness = norm(whiten(evaluate(jnp.append(zero, origin))[1][:-1]))
 
@@ -113,7 +114,7 @@ def minimize_smooth(
     first = jnp.append(zero, origin)
     start = _State(first, Momentum.at(first), origin + jnp.inf, origin > 0, jnp.int32(0))
     end = loop(lambda state: ~state.done & (state.tries < _MAX_STEPS), advance, start)
-    point, gap = _without_derivative(end.point), end.gap
+    point, gap = end.point, end.gap
     theta = point[:-1]
     if intercept:  # The gap is a proof only at the best intercept.
         point = point.at[-1].set(best_constant(lambda b: risk_at(theta, b), origin))
@@ -123,8 +124,8 @@ def minimize_smooth(
 
 
 @jax.custom_jvp
-def _without_derivative(theta: Array) -> Array:
-    return theta
+def _without_derivative(inputs: Any) -> Any:
+    return inputs
 
 
 @_without_derivative.defjvp
