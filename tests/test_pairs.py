@@ -167,3 +167,16 @@ def test_an_l1_fit_and_its_derivative_without_factorisation(products_only):
         expected = np.zeros_like(slope)
         expected[active] = -np.linalg.solve(hessian, np.sign(reference.theta[active]))
         np.testing.assert_allclose(slope, expected, rtol=1e-4)
+
+
+class Handover(je.solvers.Solver):
+    default_steps = 200
+
+    def solve(self, problem, progress, stop):
+        return je.solvers.Spectral().solve(problem, progress, stop)
+
+
+def test_a_solver_of_ones_own_may_hand_over_to_a_built_in_one():
+    X, y, _ = sample()
+    fit = je.fit(X, y, "logistic", je.L2Penalty(0.01), solver=Handover()).check()
+    Reference(X, y, "logistic", je.L2Penalty(0.01)).check(fit, 1e-9)

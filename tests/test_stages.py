@@ -107,7 +107,7 @@ def test_a_small_job_is_optimised_once_it_repeats(compiled, monkeypatch):
     for _ in range(3):
         path = je.sweep(X, y, "square", je.L2Penalty(lams))
         assert_allclose(path.theta[-1], ridge(X, y, lams[-1]), atol=1e-7)
-        builds.append(len(compiled()))
+        builds.append(compiled().count(*STAGES))
     assert builds == ([1, 1, 0] if machine_of().slow_compiler else [1, 0, 0])
     monkeypatch.setenv("JAXERM_ALWAYS_OPTIMIZE", "1")
     first, second = (je.sweep(X[:, :3], y, "square", je.L2Penalty(lams)) for _ in range(2))

@@ -17,7 +17,8 @@ from jaxerm._core.checks import (
     weight_requirements,
     with_dtype,
 )
-from jaxerm._fitting.result import Fit, linear_scores
+from jaxerm._core.predictors import read_predictor
+from jaxerm._fitting.result import linear_scores
 from jaxerm._runtime.compilation import Program
 
 
@@ -31,12 +32,9 @@ def risk(fit: Any, X: Any, y: Any, loss: str | losses.Loss, *, weights: Any = No
     """
     X = to_array(X, "X")
     X = as_design(X, ndim=max(X.ndim, 2))
-    if isinstance(fit, Fit):
-        theta, intercept = fit.theta, fit.intercept
-    else:
-        theta, intercept = cast(to_array(fit, "theta"), X.dtype), cast(0, X.dtype)
-    if theta.ndim == 0:
-        raise ValueError(f"theta must have shape ({X.shape[-1]},), but it is a scalar.")
+    theta, intercept = read_predictor(fit, X.shape[-1])
+    if intercept is None:
+        theta, intercept = cast(theta, X.dtype), cast(0, X.dtype)
     loss = with_dtype(losses.get(loss), X.dtype)
     y = as_shaped(y, "y", X.shape[:-1], X.dtype)
     if weights is None:

@@ -20,6 +20,8 @@ from jaxerm.solvers._refinement import Refined, refine, refine_smooth
 from jaxerm.solvers._separation import Separation
 from jaxerm.solvers._shared_gram import SharedGram
 
+_PLANNED = None, Newton, Spectral
+"""The values of `solver` that stand for the algorithms chosen here."""
 LARGEST_FACTOR = 4096
 """The side of the largest matrix that is factorised."""
 _CHEAP_FACTOR = 512
@@ -41,6 +43,7 @@ _SHARED_CHUNK, _DERIVATIVE_CHUNK, _RIGHT_SIDES = 128, 64, 256
 """Below these lengths, products that a chunk shares lose more than the cache gains."""
 _SMOOTH_ACCURACY, _KINKED_ACCURACY = 0.7, 0.85
 """An active set shows only at a smaller gap than a smooth refinement needs."""
+_FINISH_BYTES = 2**27
 _BUSY_ENTRIES = 2**24
 """A sweep with this many scores fills an accelerator."""
 _PATH_PASSES, _SHARED_PASSES, _NEWTON_STEPS, _OTHER_STEPS, _COLUMNS_PER_PASS = 2, 10, 5, 20, 8
@@ -120,9 +123,7 @@ def _plan(traits: Traits, batch: Batch | None, machine: Machine, size: int | Non
     size = size or members
     own_designs = batch is not None and batch.varies("data.X")
     one_design = batch is not None and not own_designs
-    built_in = traits.has_terms and (
-        traits.solver is None or issubclass(traits.solver, Newton | Spectral)
-    )
+    built_in = traits.has_terms and traits.solver in _PLANNED
 
     # A QR for each member is worth its launches only where nothing else finds the shortest θ.
     reduces = built_in and (machine.batched_qr or not own_designs or traits.absent)
@@ -158,6 +159,8 @@ def _plan(traits: Traits, batch: Batch | None, machine: Machine, size: int | Non
     if shares and batch is not None and one_design:
         shared_chunk = machine.chunk_length(_product_bytes(traits), room, _SHARED_CHUNK)
         path = _path(traits, batch, size, machine)
+        # Few members go on to a Hessian, so the scratch memory that `jit` reserves stays small.
+        chunk = min(chunk, max(_FINISH_BYTES // member_bytes, 1))
     route = Route(form, linear_solver, tuple(stages), validates=not traits.checked)
     return Plan(route, traits.n, members, first_stages, chunk, threads, shared_chunk, path)
 
@@ -165,12 +168,12 @@ def _plan(traits: Traits, batch: Batch | None, machine: Machine, size: int | Non
 def _shares_gram(traits: Traits, size: int, form: Form, linear_solver: LinearSolver) -> bool:
     if traits.solver is None:
         return traits.spectral and linear_solver.forms_gram and size >= _SHARING_PAYS
-    if issubclass(traits.solver, Spectral) and not linear_solver.forms_gram:
+    if traits.solver is Spectral and not linear_solver.forms_gram:
         raise ValueError(
             f"Spectral diagonalises a matrix of side {_unknowns(traits, form)}, which is too large "
             f"for an X of shape {traits.n, traits.d}. Leave solver=None."
         )
-    return issubclass(traits.solver, Spectral)
+    return traits.solver is Spectral
 
 
 def _second_order(traits: Traits, size: int, linear_solver: LinearSolver) -> list[Solver]:
@@ -325,7 +328,7 @@ def derivative_plan(traits: Traits, machine: Machine) -> DerivativePlan:
     form = _form(traits, machine, row_space=False, few_products=n <= _LONG_SUM)
     linear_solver = _linear_solver(n, traits.d + traits.intercept)
     descent: Solver | None = _descent(traits) if traits.has_terms else ProjectedGradient()
-    second_order = traits.solver is None or issubclass(traits.solver, Newton | Spectral)
+    second_order = traits.solver in _PLANNED
     if (unconstrained := descent == DampedNewton()) and second_order and traits.exhaustive:
         descent = None
     kinked = traits.kinked or not (traits.smooth and traits.has_terms)

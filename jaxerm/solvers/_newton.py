@@ -2,10 +2,14 @@
 
 from typing import ClassVar
 
+from jaxerm._problem.problem import Problem
 from jaxerm.losses import Loss
 from jaxerm.regularizers import Regularizer
 from jaxerm.regularizers._base import terms_of
-from jaxerm.solvers._base import Solver
+from jaxerm.solvers._base import Incumbent, Solver, Stop
+from jaxerm.solvers._crossover import Crossover
+from jaxerm.solvers._damped_newton import DampedNewton
+from jaxerm.solvers._interior_point import InteriorPoint
 
 
 class Newton(Solver):
@@ -25,3 +29,12 @@ class Newton(Solver):
                 f"Newton needs a regularizer with `terms`, and {type(regularizer).__name__} has "
                 "none. Leave solver=None."
             )
+
+    def solve(self, problem: Problem, progress: Incumbent, stop: Stop) -> Incumbent:
+        """Serve a solver that hands over to this one. A call to `fit` runs its plan instead."""
+        terms = problem.regularizer.terms()
+        if problem.loss.smooth and not terms.kinked and not terms.limits:
+            best = DampedNewton().solve(problem, progress, stop)
+        else:
+            best = Crossover((InteriorPoint(),)).solve(problem, progress, stop)
+        return best._replace(slopes=progress.slopes)

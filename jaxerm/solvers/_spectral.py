@@ -2,10 +2,12 @@
 
 from typing import ClassVar
 
+from jaxerm._core.control import only_if
+from jaxerm._problem.problem import Problem
 from jaxerm.losses import Loss
 from jaxerm.regularizers import Regularizer
 from jaxerm.regularizers._base import is_constraint, terms_of
-from jaxerm.solvers._base import Solver
+from jaxerm.solvers._base import Incumbent, Solver, Stop
 from jaxerm.solvers._newton import Newton
 from jaxerm.solvers._shared_gram import SharedGram
 
@@ -33,3 +35,10 @@ class Spectral(Solver):
                 f"Spectral needs a smooth loss with a penalty or an L2Ball, but has "
                 f"{type(loss).__name__} with {type(regularizer).__name__}. Leave solver=None."
             )
+
+    def solve(self, problem: Problem, progress: Incumbent, stop: Stop) -> Incumbent:
+        """Serve a solver that hands over to this one. A call to `fit` runs its plan instead."""
+        best = SharedGram(exact=problem.loss.quadratic).solve(problem, progress, stop)
+        return only_if(
+            stop.going(problem, best), lambda at: Newton().solve(problem, at, stop), best
+        )

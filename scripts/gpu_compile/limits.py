@@ -13,17 +13,18 @@ class Cost(NamedTuple):
 
 
 LIMITS = {
-    "W1": Cost(1900, 130, 0, 64),
-    "W1-intercept": Cost(2800, 160, 0, 64),
-    "W4": Cost(330, 40, 0, 96),
-    "W5": Cost(670, 60, 0, 96),
-    "W6": Cost(32, 0, 0, 8),
-    "hinge-sweep": Cost(2000, 130, 0, 2048),
-    "cross-validate": Cost(2900, 250, 0, 64),
-    "unpenalised": Cost(350, 40, 0, 64),
-    "wide": Cost(330, 40, 0, 64),
-    "W1-grad": Cost(2000, 150, 0, 1200),
-    "W4-grad": Cost(530, 60, 0, 96),
-    "W5-grad": Cost(4200, 390, 0, 96),
-    "W8": Cost(550, 50, 0, 16),
+    "W1": Cost(480, 36, 0, 200),
+    "W1-intercept": Cost(650, 38, 0, 200),
+    "W4": Cost(340, 44, 0, 56),
+    "W5": Cost(730, 72, 0, 56),
+    "W6": Cost(34, 0, 0, 8),
+    "hinge-sweep": Cost(1100, 125, 0, 1300),
+    "cross-validate": Cost(700, 72, 0, 96),
+    "unpenalised": Cost(370, 48, 0, 32),
+    "wide": Cost(350, 44, 0, 200),
+    "W1-grad": Cost(680, 54, 0, 1300),
+    "W4-grad": Cost(520, 62, 0, 96),
+    "W5-grad": Cost(4600, 440, 0, 96),
+    "W8": Cost(550, 54, 0, 16),
 }
+"""About a fifth above what they take, since a member may need a step more on another processor."""
