@@ -1,5 +1,6 @@
 """Inputs of the kinds that break other libraries."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -254,3 +255,28 @@ def test_float32_under_the_default_optimisation_of_xla(request):
         command, env=os.environ | settings, capture_output=True, text=True, timeout=900
     )
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("intercept", [False, True])
+def test_wide_data_with_dependent_rows_get_the_shortest_least_squares_solution(intercept, dtype):
+    """Centring, repeated rows and padding each leave a direction of nothing but rounding."""
+    for seed, repeated, offset in itertools.product(range(3), [0, 4, 8], [0, 30]):
+        random = np.random.default_rng(seed)
+        X = (random.normal(size=(9, 40)) + offset * intercept).astype(dtype)
+        y = (X[:, 0] + random.normal(size=9)).astype(dtype)
+        X[repeated] = X[0]
+        fit = je.fit(X, y, "square", intercept=intercept, init=np.ones(40)).check()
+        A, b = np.float64(X), np.float64(y)
+        A, b = (A - A.mean(0), b - b.mean()) if intercept else (A, b)
+        shortest = np.linalg.lstsq(A, b, rcond=1e-10)[0]
+        assert_allclose(fit.theta, shortest, atol=2e-3 if dtype == "f4" else 1e-6)
+
+
+def test_small_columns_of_wide_data_are_not_taken_for_rounding():
+    random = np.random.default_rng(0)
+    X = (random.normal(size=(9, 40)) * np.where(np.arange(40) < 3, 1e6, 1e-6)).astype("f4")
+    y = random.normal(size=9).astype("f4")
+    for intercept in (False, True):
+        fit = je.fit(X, y, "square", intercept=intercept, init=np.zeros(40)).check()
+        assert_allclose(np.float64(X) @ fit.theta + fit.intercept, y, atol=2e-3)

@@ -139,3 +139,12 @@ def test_a_column_that_float32_wipes_out_is_named():
     timestamps = np.column_stack([G[:, 0], 1.7e9 + np.arange(len(G))])
     with jax.enable_x64(False), pytest.warns(UserWarning, match="column 1"):
         je.risk([0.0, 0.0], timestamps, G_LABELS, "logistic")
+
+
+@pytest.mark.parametrize("shape", [(1000, 2), (300, 30), (20, 900)])
+def test_the_budget_that_a_refusal_names_is_enough(shape):
+    arguments = np.ones(shape), np.ones(shape[0]), "square", je.L1Penalty(0.1)
+    with pytest.raises(ValueError, match="Pass memory=") as refusal:
+        je.explain(*arguments, memory=100)
+    advice = int(str(refusal.value).split("memory=")[1].split()[0])
+    assert "stage 1" in je.explain(*arguments, memory=advice)

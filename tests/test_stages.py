@@ -33,10 +33,10 @@ def ridge(X, y, lam):
 
 
 def test_new_numbers_and_nearby_sizes_reuse_the_first_program(compiled):
-    X, y, _ = sample("square", n=60)
+    X, y, _ = sample("square", n=64)
     je.fit(X[:40], y[:40], "square", je.L2Penalty(0.1))
     assert compiled() == STAGES
-    for n, lam, tol in [(40, 0.2, None), (33, np.float32(0.5), 1e-12), (60, 1, None)]:
+    for n, lam, tol in [(40, 0.2, None), (33, np.float32(0.5), 1e-12), (64, 1, None)]:
         fit = je.fit(X[:n], y[:n], "square", je.L2Penalty(lam), tol=tol)
         assert_allclose(fit.theta, ridge(X[:n], y[:n], lam))
     assert compiled() == []
@@ -121,7 +121,7 @@ class Found(Exception):
 
 @pytest.mark.parametrize(
     ("regularizer", "most", "routines"),
-    [(je.L2Penalty(0.1), 1000, {"potrf", "trsm"}), (je.L2Penalty(np.ones(8)), 1000, {"syevd"})],
+    [(je.L2Penalty(0.1), 1000, {"potrf", "trsm"}), (je.L2Penalty(np.ones(8)), 800, {"syevd"})],
     ids=["fit", "sweep"],
 )
 def test_the_size_of_the_first_program(regularizer, most, routines, monkeypatch):

@@ -14,6 +14,12 @@ objective at θ = 0 is the gap that counts as zero, since scores carry that roun
 KINK_ROUNDING_UNITS = 4 * ROUNDING_UNITS
 """The gap that counts as zero at a kink, which passes a score's rounding on undiminished."""
 
+QR_ROUNDING_UNITS = 2 * ROUNDING_UNITS
+"""An entry of a row, written in a basis of the rows, is zero if within this many ε of its length.
+
+Householder QR itself moves a row by about as much, so no more is lost by saying so.
+"""
+
 OUTLIER_RATIO = 256
 OUTLIER_SHARE = 1 / 4
 """A column has outliers if this share of its nonzero entries is this far below the largest.

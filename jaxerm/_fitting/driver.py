@@ -60,7 +60,7 @@ def _all_stages(traits: Traits, batch: Batch | None, task: Task) -> Fit:
 
     def run(batch: Batch | None, task: Task) -> Fit:
         chosen = plan(traits, batch, task.machine)
-        return _run(chosen, range(chosen.first_stages), batch, task).fit
+        return _run(chosen, range(chosen.first_stages), batch, _Whole(task), _Part()).fit
 
     def many(task: Task, marks: Task) -> Fit:
         return run(Batch.of(task, marks), task)
@@ -72,25 +72,32 @@ def _all_stages(traits: Traits, batch: Batch | None, task: Task) -> Fit:
     return partitioned(solver, vary_together(task))
 
 
-def _run(chosen: Plan, stages: range, batch: Batch | None, task: Task, *more: Any) -> Outcome:
+class _Whole(NamedTuple):
+    """What every run of a call's programs is given."""
+
+    task: Task
+    schedule: Schedule | None = None
+
+
+class _Part(NamedTuple):
+    """The members that one run takes, or None for all, and what earlier stages made of them."""
+
+    indices: Any = None
+    outcomes: Outcome | None = None
+
+
+def _run(chosen: Plan, stages: range, batch: Batch | None, whole: _Whole, part: _Part) -> Outcome:
     if batch is None:
-        return run_alone(chosen.route, stages, task, *more[:1])
-    return run_batch(chosen, stages, batch, task, *more)
+        return run_alone(chosen.route, stages, whole.task, part.outcomes)
+    task = whole.task if part.indices is None else batch.take(whole.task, part.indices)
+    return run_batch(chosen, stages, batch, task, part.outcomes, whole.schedule)
 
 
 @functools.partial(Program, static=3)
 def _some_stages(
-    chosen: Plan, stages: range, batch: Batch | None, whole: Any, part: Any
+    chosen: Plan, stages: range, batch: Batch | None, whole: _Whole, part: _Part
 ) -> Outcome:
-    """Run stages on the members at the indices in `part`, or on all, from any earlier outcomes."""
-
-    def run(arguments: Any) -> Outcome:
-        (task, schedule), (indices, outcomes) = arguments
-        if batch is not None and indices is not None:
-            task = batch.take(task, indices)
-        return _run(chosen, stages, batch, task, outcomes, schedule)
-
-    return partitioned(run, (whole, part))
+    return partitioned(lambda inputs: _run(chosen, stages, batch, *inputs), (whole, part))
 
 
 def _stage_by_stage(traits: Traits, batch: Batch | None, task: Task, repeats: int) -> Fit | None:
@@ -99,15 +106,15 @@ def _stage_by_stage(traits: Traits, batch: Batch | None, task: Task, repeats: in
     Returns None if the results turn out traced, through numbers that a solver closes over.
     """
     chosen = plan(traits._replace(eager=True), batch, task.machine)
-    whole = batch and batch._replace(size=chosen.members)
-    call = _Call(chosen, whole, padded(task, batch, chosen), quick_calls(traits, chosen, repeats))
+    rounded = batch and batch._replace(size=chosen.members)
+    call = _Call(chosen, rounded, padded(task, batch, chosen), quick_calls(traits, chosen, repeats))
     if (outcomes := call.first_stages()) is None:
         return None
     size = batch and batch.size
     for index in range(chosen.first_stages, len(chosen.route.stages)):
         if (wanted := np.flatnonzero(np.asarray(outcomes.following).ravel()[:size] == index)).size:
             outcomes = call.later_stage(index, wanted, outcomes)
-    if whole == batch and isinstance(outcomes.gap, Array):
+    if rounded == batch and isinstance(outcomes.gap, Array):
         return outcomes.fit
     return placed_like(take(jax.device_get(outcomes.fit), slice(size)), task.data.X)
 
@@ -142,7 +149,7 @@ class _Call(NamedTuple):
         return outcomes
 
     def _on_all(self, stages: range, schedule: Schedule | None, last: Outcome | None) -> Any:
-        arguments = self.plan, stages, self.batch, (self.task, schedule), (None, last)
+        arguments = self.plan, stages, self.batch, _Whole(self.task, schedule), _Part(None, last)
         build = _some_stages.build_for(arguments, self.quick_calls)
         return build and build(*arguments)
 
@@ -151,8 +158,8 @@ class _Call(NamedTuple):
     ) -> Any:
         """Take `length` members in each call, and join their outcomes on the host."""
         groups = np.resize(indices, (math.ceil(len(indices) / length), length)).astype(np.int32)
-        items = [(group, take(last, group)) for group in groups]
-        static, shared = (self.plan, stages, self.batch), (self.task, None)
+        items = [_Part(group, take(last, group)) for group in groups]
+        static, shared = (self.plan, stages, self.batch), _Whole(self.task)
         if not (build := _some_stages.build_for((*static, shared, items[0]), self.quick_calls)):
             return None
         threads = self.task.machine.workers(min(self.plan.threads, len(items)))

@@ -11,18 +11,15 @@ from jaxerm._runtime.devices import placed_like
 def padded(task: Task, batch: Batch | None, plan: Plan) -> Task:
     """Repeat rows with weight zero, and members, up to the plan's sizes."""
     X, n = task.data.X, task.data.X.shape[-2]
-    if plan.rows == n and (batch is None or plan.members == batch.size):
+    if not plan.pads:
         return task
-    task = jax.tree.map(
-        lambda a: a if jax.dtypes.issubdtype(a.dtype, jax.dtypes.prng_key) else np.asarray(a), task
-    )
+    task = task.replace(data=jax.device_get(task.data), init=jax.device_get(task.init))
     if batch is not None and plan.members > batch.size:
         task = batch.take(task, np.arange(plan.members) % batch.size)
-    if plan.rows > n:
-        data, rows = task.data, np.arange(plan.rows)
-        real, rows = (rows < n).astype(X.dtype), rows % n
-        weights = real if data.weights is None else data.weights[..., rows] * real
-        task = task.with_data(X=data.X[..., rows, :], y=data.y[..., rows], weights=weights)
-        if task.metric_weights is not None:
-            task = task.replace(metric_weights=task.metric_weights[rows] * real)
+    data, rows = task.data, np.arange(plan.rows)
+    real, rows = (rows < n).astype(X.dtype), rows % n
+    weights = real if data.weights is None else data.weights[..., rows] * real
+    task = task.with_data(X=data.X[..., rows, :], y=data.y[..., rows], weights=weights)
+    if task.metric_weights is not None:
+        task = task.replace(metric_weights=np.asarray(task.metric_weights)[rows] * real)
     return placed_like(task, X)

@@ -8,7 +8,7 @@ from jaxerm._designs import Form, Summation
 from jaxerm._fitting.task import Batch
 from jaxerm._fitting.traits import Traits
 from jaxerm._problem.linear_solvers import Cholesky, ConjugateGradients, LinearSolver, Woodbury
-from jaxerm._runtime.compilation import round_up
+from jaxerm._runtime.compilation import TINY_CALLS, round_up
 from jaxerm._runtime.machine import Machine
 from jaxerm.solvers import Newton, ProjectedGradient, Solver, Spectral
 from jaxerm.solvers._augmented_lagrangian import ROWS_PER_COLUMN, AugmentedLagrangian
@@ -48,8 +48,8 @@ _BUSY_ENTRIES = 2**24
 """A sweep with this many scores fills an accelerator."""
 _PATH_PASSES, _SHARED_PASSES, _NEWTON_STEPS, _OTHER_STEPS, _COLUMNS_PER_PASS = 2, 10, 5, 20, 8
 """Rough counts of the passes over its rows that a member makes; a Hessian is worth several."""
-_TINY_WORK, _SMALL_WORK, _TINY_CALLS = 2**17, 2**23, 256
-"""Unoptimised code takes about a fifth of a microsecond for each row in each pass."""
+_TINY_WORK, _SMALL_WORK = 2**17, 2**23
+"""Rows times passes that unoptimised code gets through in milliseconds, and in about a second."""
 
 
 class Route(NamedTuple):
@@ -81,12 +81,13 @@ class Plan(NamedTuple):
 
     Attributes:
         route: How each member is solved.
-        rows, members: The sizes to which the call is padded, so that others share its programs.
+        rows, members: The sizes of its programs.
         first_stages: How many stages the first program holds. The others are compiled on need.
         chunk: How many members a device takes at a time, where each forms its own Hessian.
         threads: How many such chunks may run side by side, if there are cores for them.
         shared_chunk: The chunk of a first stage that shares its work, or None if it does not.
         path: The warm starts of that stage, if any.
+        pads: Whether it is padded to those sizes, so that other calls share its programs.
     """
 
     route: Route
@@ -97,6 +98,7 @@ class Plan(NamedTuple):
     threads: int
     shared_chunk: int | None
     path: Path | None
+    pads: bool = False
 
 
 def plan(traits: Traits, batch: Batch | None, machine: Machine) -> Plan:
@@ -112,7 +114,7 @@ def plan(traits: Traits, batch: Batch | None, machine: Machine) -> Plan:
     if batch and chosen.path is None:
         batch = batch._replace(size=round_up(size, rows * (traits.d + 8)))
     try:
-        return _plan(traits._replace(n=rows), batch, machine, size)
+        return _plan(traits._replace(n=rows), batch, machine, size)._replace(pads=True)
     except ValueError:  # The padding does not fit the budget.
         return chosen
 
@@ -156,7 +158,7 @@ def _plan(traits: Traits, batch: Batch | None, machine: Machine, size: int | Non
         threads = max(traits.memory // (chunk * member_bytes + one_design * design_bytes), 1)
 
     shared_chunk = path = None
-    if shares and batch is not None and one_design:
+    if shares and batch is not None and not own_designs:
         shared_chunk = machine.chunk_length(_product_bytes(traits), room, _SHARED_CHUNK)
         path = _path(traits, batch, size, machine)
         # Few members go on to a Hessian, so the scratch memory that `jit` reserves stays small.
@@ -284,7 +286,7 @@ def quick_calls(traits: Traits, plan: Plan, repeats: int) -> int:
         passes = steps * (1 + _unknowns(traits, plan.route.form) // _COLUMNS_PER_PASS)
     work = passes * plan.members * plan.rows + plan.rows * traits.d
     if work <= _TINY_WORK:
-        return max(_TINY_CALLS, repeats)
+        return max(TINY_CALLS, repeats)
     return repeats if work * repeats <= _SMALL_WORK else 0
 
 

@@ -65,8 +65,8 @@ class Traits(NamedTuple):
                 regularizer,
                 batch.marks(regularizer, "data.regularizer"),
             )
-        terms = terms_of(regularizer) or Terms()
-        has_terms, float64 = terms_of(regularizer) is not None, data.X.dtype == np.float64
+        spelt_out, float64 = terms_of(regularizer), data.X.dtype == np.float64
+        terms, has_terms = spelt_out or Terms(), spelt_out is not None
         known = has_terms and not is_traced(data.regularizer)
         free = data.regularizer.map_numbers(np.asarray).unrestrained() if known else True
         exhaustive = not is_traced(stop) and bool(

@@ -18,7 +18,9 @@ _SWITCH = "JAXERM_ALWAYS_OPTIMIZE"
 _QUICK: dict[str, Any] = {"xla_backend_optimization_level": 0}
 if jaxlib.version.__version_info__ < (0, 11):  # Later versions have the slower emitters alone.
     _QUICK["xla_cpu_use_fusion_emitters"] = False
-_FEW_ENTRIES, _LIGHT_CALLS = 2**17, 256
+TINY_CALLS = 256
+"""How often a job of milliseconds runs before optimising it has paid."""
+_TINY_ENTRIES = 2**17
 _CROWDED = 0.5
 """The share of the permitted memory maps at which compiled code is released."""
 _FREE_ENTRIES = 2**16
@@ -70,7 +72,7 @@ class Program:
 
     def sized(self, entries: int, *arguments: Any) -> Any:
         """Call a function that handles this many numbers, quickly built if they are few."""
-        build = self.build_for(arguments, _LIGHT_CALLS if entries <= _FEW_ENTRIES else 0)
+        build = self.build_for(arguments, TINY_CALLS if entries <= _TINY_ENTRIES else 0)
         return (build or self)(*arguments)
 
 

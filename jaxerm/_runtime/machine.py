@@ -1,4 +1,4 @@
-"""All that the library knows of hardware. Nothing else asks JAX what it runs on."""
+"""All that the library knows of how kinds of hardware differ."""
 
 import contextlib
 import contextvars
@@ -19,6 +19,8 @@ from jaxerm._core.arrays import format_bytes
 _ALLOCATOR_SHARE = {"gpu": 0.75}
 """The part of a device's memory that JAX's allocator reports as its limit."""
 _UNKNOWN_MEMORY = 2**33
+_ADVICE = 4 / 3
+"""Blocks and copies grow with the budget, up to a quarter of it, so advice must allow for them."""
 _CACHES_HELD = 32
 """Enough chunks to keep every thread busy."""
 _MOST_THREADS = 32
@@ -63,8 +65,8 @@ class Machine:
         if needed > memory:
             raise ValueError(
                 f"This job needs {format_bytes(needed)} of working memory for even one member, but "
-                f"the budget is {format_bytes(memory)}. Pass memory={math.ceil(needed)} or more, "
-                "or use fewer rows or columns."
+                f"the budget is {format_bytes(memory)}. Pass memory={math.ceil(_ADVICE * needed)} "
+                "or more, or use fewer rows or columns."
             )
         return int(memory)
 
@@ -79,7 +81,7 @@ class Machine:
 
     def holding_length(self, member_bytes: float, memory: float | None) -> int:
         """Return how many members' inputs to hold at once, leaving half the budget for work."""
-        room = self.budget(memory, 2 * member_bytes) // 2
+        room = self.budget(memory) // 2
         room = room if self.cache is None else min(room, _CACHES_HELD * self.cache)
         return max(int(room // member_bytes), 1) * self.devices
 

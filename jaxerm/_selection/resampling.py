@@ -128,13 +128,22 @@ def cross_validate(
         progress=progress,
         label="folds",
     )
-    mean, stderr, best, members = _choose.sized(scores[0].size, batch.split(task)[0], *scores)
-    winner = batch.split(task)[1](members)
+    members, merge = batch.split(task)
+    mean, stderr, best, members = _choose.sized(scores.loss.size, members, scores)
+    winner = merge(members)
     refit = report(winner, solve(winner))
     if is_traced(refit.status) or np.asarray(refit.status) == Status.CONVERGED:
-        warn_of_failures(scores[1], stacklevel=2)  # Otherwise one warning is enough.
-    regularizer, fold, values, status = jax.device_put((winner.data.regularizer, fold, *scores[:2]))
-    return CrossValidation(mean, stderr, best, refit, regularizer, fold, values, status)
+        warn_of_failures(scores.status, stacklevel=2)  # Otherwise one warning is enough.
+    regularizer, fold, scores = jax.device_put((winner.data.regularizer, fold, scores))
+    return CrossValidation(mean, stderr, best, refit, regularizer, fold, scores.loss, scores.status)
+
+
+class _Scores(NamedTuple):
+    """The held-out loss and the status of every member in each fold, and the folds' weights."""
+
+    loss: Array
+    status: Array
+    mass: Array
 
 
 class _Scoring(NamedTuple):
@@ -163,8 +172,7 @@ def _assign_folds(key: Array, data: Data, folds: int) -> Any:
 
 def _score_folds(
     task: Task, batch: Batch, scoring: _Scoring, fold: Any, folds: int, chosen: Any
-) -> tuple[Any, Any, Any]:
-    """Return the held-out loss and status of every member, and the held-out weight, by fold."""
+) -> _Scores:
     xp = namespace((task.data.weights, fold, chosen))
     weights, shape = xp.asarray(_row_weights(task.data)), (len(chosen), batch.size)
     held_out = xp.where(fold == chosen[:, None], weights, 0)
@@ -174,19 +182,19 @@ def _score_folds(
         members = batch.take(task, np.tile(np.arange(batch.size, dtype=np.int32), len(chosen)))
         wide = Batch(math.prod(shape), batch.varying | {"data.weights"})
         fits = solve(members.with_data(weights=(weights - held_out).repeat(batch.size, 0)), wide)
-    return *_held_out_losses.sized(
-        held_out.size * batch.size, batch, task, scoring, fits, held_out
-    ), held_out.sum(1)
+    return _held_out_losses.sized(held_out.size * batch.size, batch, task, scoring, fits, held_out)
 
 
 @functools.partial(Program, static=1)
 def _held_out_losses(
     batch: Batch, task: Task, scoring: _Scoring, fits: Fit, held_out: Array
-) -> tuple[Array, Array]:
+) -> _Scores:
     data, machine = task.data, task.machine
     fits = jax.tree.map(lambda a: a.reshape(len(held_out), batch.size, *a.shape[1:]), fits)
     loss = scoring.metric or data.loss
-    marks = batch.marks(loss, "metric" if scoring.metric else "data.loss")
+    marks = (
+        jax.tree.map(lambda _: False, loss) if scoring.metric else batch.marks(loss, "data.loss")
+    )
     values = map_marked(
         lambda member: mean_loss(*member),
         (
@@ -202,12 +210,13 @@ def _held_out_losses(
         machine.chunk_length(min(4 * held_out.nbytes, task.memory), task.memory, _SCORED_CHUNK),
         machine,
     )
-    return values.T, fits.status
+    return _Scores(values.T, fits.status, held_out.sum(1))
 
 
 @Program
-def _choose(members: list[Array], values: Array, status: Array, mass: Array) -> tuple[Any, ...]:
+def _choose(members: list[Array], scores: _Scores) -> tuple[Any, ...]:
     """Return each member's mean loss and its standard error, the best index, and that member."""
+    values, status, mass = scores
     share = mass / mass.sum()
     mean = matmul(share, values)
     stderr = safe_sqrt(matmul(share, jnp.square(values - mean)) / (len(share) - 1))

@@ -78,7 +78,9 @@ def simulate(
         fits = solve(task, Batch(len(members), varying), repeats=repeats)
         return _score(memory, setting, fits, samples.signed_means)
 
-    length = machine_of(distribution).holding_length(_sample_bytes(distribution, rows), memory)
+    machine = machine_of(distribution)
+    machine.budget(memory, _replicate_bytes(distribution, rows))
+    length = machine.holding_length(_sample_bytes(distribution, rows), memory)
     staged = is_staged(key, setting, options["solver"], options["tol"])
     return map_parts(run, members, length, staged=staged)
 
@@ -86,6 +88,13 @@ def simulate(
 def _sample_bytes(distribution: Any, rows: int | None) -> int:
     """Count what one replicate's sample holds: its rows, or a count for each atom."""
     entries = distribution._count() if rows is None else rows * (distribution.dimension + 2)
+    return entries * distribution._dtype.itemsize
+
+
+def _replicate_bytes(distribution: Any, rows: int | None) -> int:
+    """Estimate what one replicate takes from start to end, to refuse it before it is drawn."""
+    n, d = rows or distribution._count(), distribution.dimension
+    entries = 4 * n * d + 4 * min(n, d) ** 2 + 32 * n + distribution._risk_size()
     return entries * distribution._dtype.itemsize
 
 
