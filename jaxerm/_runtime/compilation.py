@@ -17,7 +17,7 @@ from jaxerm._runtime.machine import machine_of
 _SWITCH = "JAXERM_ALWAYS_OPTIMIZE"
 _QUICK: dict[str, Any] = {"xla_backend_optimization_level": 0}
 if jaxlib.version.__version_info__ < (0, 11):  # Later versions have the slower emitters alone.
-    _QUICK["xla_cpu_use_fusion_emitters"] = False
+    _QUICK |= {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 2}
 TINY_CALLS = 256
 """How often a job of milliseconds runs before optimising it has paid."""
 _TINY_ENTRIES = 2**17
