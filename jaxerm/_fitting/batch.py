@@ -3,6 +3,7 @@
 import functools
 from typing import Any, NamedTuple
 
+import jax
 from jax import Array
 from jax.tree_util import Partial
 
@@ -92,6 +93,7 @@ def _on_shared_design(route: Route, stages: range, shared: _Shared, member: Any)
     return run_stages(route, stages, *shared.member(route, arrays), outcome)
 
 
+@functools.partial(jax.jit, static_argnums=0)  # A traced function is quicker to vmap.
 def _first_stage(
     route: Route, shared: _Shared, solver: Solver, stop: Stop, member: Any
 ) -> tuple[Outcome, Array]:

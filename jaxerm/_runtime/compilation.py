@@ -65,9 +65,11 @@ class Program:
             call = functools.partial(self.optimised, *static)
             seen.traced = is_traced(jax.make_jaxpr(call)(*arrays).consts)
         seen.calls += 1
-        # What a persistent cache keeps is compiled once for all runs, so it may as well be fast.
-        lasting = jax.config.values["jax_compilation_cache_dir"] or os.environ.get(_SWITCH)
-        quick = seen.calls <= quick_calls and machine_of(arrays).slow_compiler and not lasting
+        quick = seen.calls <= quick_calls and machine_of(arrays).slow_compiler
+        # A persistent cache compiles once for all runs, so there only a tiny job is left slow.
+        if jax.config.values["jax_compilation_cache_dir"]:
+            quick &= quick_calls >= TINY_CALLS
+        quick &= not os.environ.get(_SWITCH)
         return None if seen.traced else self._quick if quick else self.optimised
 
     def sized(self, entries: int, *arguments: Any) -> Any:

@@ -78,7 +78,8 @@ def excess_risk(
     distribution, loss, valid = distribution._checked_with(loss)
     require_trainable(loss)
     regularizer, allowed = checked_regularizer(regularizer, distribution)
-    constants = constants_of(distribution, loss, regularizer)
+    entries = sum(leaf.size for leaf in jax.tree.leaves(distribution))
+    constants = constants_of.sized(entries, distribution, loss, regularizer)
     if bounds and not is_traced(constants) and applies(constants) and np.isinf(constants.G):
         raise ValueError(
             f"{type(loss).__name__} has no finite Lipschitz constant here, so the bounds do not "

@@ -2,12 +2,12 @@
 
 from typing import NamedTuple, cast
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxerm import bounds
 from jaxerm._core.arithmetic import safe_sqrt, times
+from jaxerm._runtime.compilation import Program
 from jaxerm.distributions import Distribution
 from jaxerm.losses import Loss
 from jaxerm.regularizers import Ball, L2Ball, Regularizer
@@ -24,7 +24,7 @@ class Constants(NamedTuple):
     lam: Array
 
 
-@jax.jit
+@Program
 def constants_of(distribution: Distribution, loss: Loss, regularizer: Regularizer) -> Constants:
     """Derive the constants from the population, never from a sample."""
     R, targets = distribution._feature_scale(), distribution._target_bound()
