@@ -43,6 +43,8 @@ _SHARED_CHUNK, _DERIVATIVE_CHUNK, _RIGHT_SIDES = 128, 64, 256
 """Below these lengths, products that a chunk shares lose more than the cache gains."""
 _SMOOTH_ACCURACY, _KINKED_ACCURACY = 0.7, 0.85
 """An active set shows only at a smaller gap than a smooth refinement needs."""
+_ADVICE = 4 / 3
+"""Blocks and copies grow with the budget, up to a quarter of it, so advice must allow for them."""
 _FINISH_BYTES = 2**27
 _BUSY_ENTRIES = 2**24
 """A sweep with this many scores fills an accelerator."""
@@ -148,7 +150,7 @@ def _plan(traits: Traits, batch: Batch | None, machine: Machine, size: int | Non
 
     design_bytes = traits.itemsize * form.entries(traits.n, traits.d, traits.intercept)
     member_bytes = _newton_bytes(traits, form, linear_solver)
-    machine.budget(traits.memory, design_bytes + member_bytes)
+    machine.budget(traits.memory, design_bytes + member_bytes, _ADVICE)
     room = traits.memory - design_bytes if one_design else traits.memory
     if not one_design:
         member_bytes += design_bytes + traits.itemsize * traits.n * traits.d

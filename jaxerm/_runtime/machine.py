@@ -19,8 +19,6 @@ from jaxerm._core.arrays import format_bytes
 _ALLOCATOR_SHARE = {"gpu": 0.75}
 """The part of a device's memory that JAX's allocator reports as its limit."""
 _UNKNOWN_MEMORY = 2**33
-_ADVICE = 4 / 3
-"""Blocks and copies grow with the budget, up to a quarter of it, so advice must allow for them."""
 _CACHES_HELD = 32
 """Enough chunks to keep every thread busy."""
 _MOST_THREADS = 32
@@ -56,8 +54,11 @@ class Machine:
     batched_qr: bool = False
     lapack_deadlock: bool = False
 
-    def budget(self, memory: float | None, needed: float = 0) -> int:
-        """Resolve the `memory` option, refusing a job whose smallest piece needs more."""
+    def budget(self, memory: float | None, needed: float = 0, margin: float = 1) -> int:
+        """Resolve the `memory` option, refusing a job whose smallest piece needs more.
+
+        The refusal advises `margin` times what is needed.
+        """
         if memory is None:
             memory = self.memory // 3
         if not isinstance(memory, numbers.Real) or not 0 < memory < math.inf:
@@ -65,7 +66,7 @@ class Machine:
         if needed > memory:
             raise ValueError(
                 f"This job needs {format_bytes(needed)} of working memory for even one member, but "
-                f"the budget is {format_bytes(memory)}. Pass memory={math.ceil(_ADVICE * needed)} "
+                f"the budget is {format_bytes(memory)}. Pass memory={math.ceil(margin * needed)} "
                 "or more, or use fewer rows or columns."
             )
         return int(memory)
