@@ -30,6 +30,20 @@ def _example_names(doctest_namespace):
     doctest_namespace.update(jax=jax, jnp=jnp, np=np, je=jaxerm)
 
 
+def pytest_generate_tests(metafunc):
+    marker = metafunc.definition.get_closest_marker
+    if marker("both_engines") and not marker("xla"):
+        engines = ["", pytest.param("xla", marks=pytest.mark.slow)]
+        metafunc.parametrize("_engine", engines, ids=["default", "xla"], indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def _engine(request, monkeypatch):
+    """Choose the engine by a test's marks, so that neither engine hides a fault of the other."""
+    marked = "xla" if request.node.get_closest_marker("xla") else ""
+    monkeypatch.setenv("JAXERM_ENGINE", getattr(request, "param", marked))
+
+
 @pytest.fixture
 def products_only(monkeypatch):
     """Solve linear systems by conjugate gradients, as for huge data, and give the shape to use.
@@ -37,6 +51,7 @@ def products_only(monkeypatch):
     No other test may use that shape, because JAX would reuse a trace made for another route.
     """
     monkeypatch.setattr("jaxerm._fitting.plan.LARGEST_FACTOR", 8)
+    monkeypatch.setenv("JAXERM_ENGINE", "xla")
     return 31, 29
 
 

@@ -80,8 +80,8 @@ def show(results, indent=""):
 
 
 def progress(items, label):
-    """Iterate under a progress bar."""
-    return tqdm(items, desc=label, leave=False)
+    """Iterate under a progress bar, which shows only on a terminal."""
+    return tqdm(items, desc=label, leave=False, disable=None)
 
 
 def each(**jobs):

@@ -5,8 +5,6 @@ estimate is about Normal(αβ, σ²), with α well above 1. Past a threshold in 
 separable and no minimiser exists (Cover, 1965; Candès and Sur, 2020), which the statuses report.
 """
 
-import warnings
-
 import harness
 import jax
 import numpy as np
@@ -55,6 +53,12 @@ def threshold(signal):
     return optimize.minimize_scalar(mean).fun
 
 
+@jax.jit
+def status_of(X, y, weights):
+    """Many of these fits are meant to fail, and inside `jit` they do so without a warning."""
+    return je.fit_batch(X, y, "logistic", weights=weights).status
+
+
 def existence(key, signal, d, replicates):
     """Fit the first n rows of each sample, for n around the threshold, and read the statuses."""
     sizes = np.unique(np.round(d / threshold(signal) / np.linspace(0.75, 1.3, 9)).astype(int))
@@ -62,8 +66,7 @@ def existence(key, signal, d, replicates):
     statuses = []
     for n in harness.progress(sizes, f"existence, γ² = {signal}"):
         weights = np.broadcast_to(np.arange(5 * d) < n, y.shape)
-        with warnings.catch_warnings(action="ignore", category=je.ConvergenceWarning):
-            statuses.append(np.asarray(je.fit_batch(X, y, "logistic", weights=weights).status))
+        statuses.append(np.asarray(status_of(X, y, weights)))
     exists, separable = (
         np.array(statuses) == s for s in (je.Status.CONVERGED, je.Status.NO_MINIMIZER)
     )

@@ -1,9 +1,14 @@
 """Differentiable, certified empirical risk minimisation in JAX."""
 
 import importlib as _importlib
+import sys as _sys
 from typing import TYPE_CHECKING
 
+from jaxerm._core.old_paths import OldPaths as _OldPaths
+
 __version__ = "0.1.0"
+
+_sys.meta_path.insert(0, _OldPaths())
 
 # Names load on first use, so that `jaxerm --help` does not wait for JAX. Each public name has a
 # line in this table, which Python reads, and a line below it, which type checkers read.
@@ -43,6 +48,7 @@ _HOMES = {
     "decompose_risk": "_studies",
     "diagnose": "_fitting",
     "distributions": "distributions",
+    "duality_gap": "_fitting",
     "excess_risk": "_studies",
     "estimators": "estimators",
     "explain": "_fitting",
@@ -95,6 +101,7 @@ if TYPE_CHECKING:
     from jaxerm._fitting import Fit as Fit
     from jaxerm._fitting import Status as Status
     from jaxerm._fitting import diagnose as diagnose
+    from jaxerm._fitting import duality_gap as duality_gap
     from jaxerm._fitting import explain as explain
     from jaxerm._fitting import fit as fit
     from jaxerm._fitting import fit_batch as fit_batch

@@ -28,8 +28,10 @@ from jaxerm._core.checks import (
 )
 from jaxerm._core.module import Module, Requirement, static
 from jaxerm._core.names import Names, by_name, names_of
+from jaxerm._core.nan_derivative import nan_unless, total
 from jaxerm._runtime.chunks import map_members
 from jaxerm._runtime.linalg import eigh, inverse_cholesky
+from jaxerm._runtime.machine import refuse_oversized
 
 __all__ = [
     "Chain",
@@ -88,6 +90,11 @@ def _require_width(X: Array, width: int) -> None:
         raise ValueError(f"The map was fitted on {width} columns, but X has {X.shape[1]}.")
 
 
+def _refuse_oversized_output(X: Array, size: int) -> None:
+    what = f"A map of {len(X):,} rows to {size:,} features"
+    refuse_oversized(what, len(X) * size * X.itemsize, "Use a smaller size, or fewer rows.")
+
+
 class Chain(FeatureMap):
     """One map after another. See `FeatureMap.then`."""
 
@@ -141,6 +148,7 @@ class RandomFourier(FeatureMap):
 
     def _apply(self, X: Array) -> Array:
         _require_width(X, len(self.center))
+        _refuse_oversized_output(X, 2 * self.frequencies.shape[1])
         phases = matmul(X - self.center[None], self.frequencies)
         return jnp.hstack([jnp.cos(phases), jnp.sin(phases)]) / math.sqrt(phases.shape[1])
 
@@ -173,6 +181,7 @@ class Nystrom(FeatureMap):
 
     def _apply(self, X: Array) -> Array:
         _require_width(X, self.landmarks.shape[1])
+        _refuse_oversized_output(X, len(self.landmarks))
         features = matmul(self._similarities(X), self.whitening)
         # Whitening magnifies rounding, which must not carry a row past the promised bound.
         return features / jnp.maximum(norm(features) / self.norm_bound, 1)[:, None]
@@ -221,6 +230,8 @@ def random_fourier(key: Array, X: Any, size: int, *, bandwidth: Any = None) -> R
     key, names, X = as_key(key), names_of(X), _rows(X)
     if as_count("size", size, 2) % 2:
         raise ValueError(f"size must be even, but it is {size}.")
+    what = f"A map of {X.shape[1]:,} columns to {size:,} random features"
+    refuse_oversized(what, X.shape[1] * int(size) * X.itemsize, "Use a smaller size.")
     for_rows, for_frequencies = jax.random.split(key)
     frequencies = jax.random.normal(for_frequencies, (X.shape[1], size // 2), X.dtype)
     frequencies /= _bandwidth(for_rows, X, bandwidth)
@@ -246,6 +257,8 @@ def nystrom(
     size = as_count("size", size, 1, len(X))
     if kernel is not None and (bandwidth is not None or not callable(kernel)):
         raise ValueError("kernel must be a function of two rows, and then takes no bandwidth.")
+    what = f"The Gram matrix of {size:,} landmarks, with its factors,"
+    refuse_oversized(what, 3 * size**2 * X.itemsize, "Use a smaller size.")
     for_rows, for_landmarks = jax.random.split(key)
     landmarks = jax.random.choice(for_landmarks, X, (size,), replace=False)
     bandwidth = _bandwidth(for_rows, X, bandwidth) if kernel is None else None
@@ -253,7 +266,7 @@ def nystrom(
     name = "The kernel's least eigenvalue, relative to its largest,"
     holds = least >= -(epsilon(landmarks) ** 0.5)
     valid = require([Requirement(name, least, holds, "non-negative")])
-    whitening = jnp.where(valid, feature_map.whitening, jnp.nan)
+    whitening = nan_unless(valid, feature_map.whitening, total(feature_map))
     return feature_map.replace(whitening=whitening, feature_names=names)
 
 
@@ -287,7 +300,7 @@ def _bandwidth(key: Array, X: Array, bandwidth: Any) -> Array:
     elif np.ndim(bandwidth):
         raise ValueError(f"bandwidth must be one number, but has shape {np.shape(bandwidth)}.")
     bandwidth = as_shaped(bandwidth, "bandwidth", (), X.dtype)
-    return jnp.where(require([within(name, bandwidth, 0, ends="()")]), bandwidth, jnp.nan)
+    return nan_unless(require([within(name, bandwidth, 0, ends="()")]), bandwidth, bandwidth)
 
 
 @jax.jit

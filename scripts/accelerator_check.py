@@ -6,6 +6,7 @@ With PyTorch installed, its batched Newton is timed on the same device, at equal
 
 import argparse
 import functools
+import os
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -186,6 +187,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--no-timing", action="store_true", help="run the checks alone")
     options = parser.parse_args()
+    os.environ["JAXERM_ENGINE"] = "xla"  # Check an accelerator's engine, even on a CPU.
     print(f"JAX {jax.__version__} on {jax.device_count()} × {jax.devices()[0].device_kind}")
     failures = 0
     for group in (products, smooth_fits, other_regularizers, double_precision, hinge_fits):

@@ -1,6 +1,6 @@
 """Time jaxerm beside its peers at equal accuracy, on the device that JAX has.
 
-W1 to W14 are compiled calls. F1 to F6 are first answers, each in a new process with empty caches.
+W1 to W15 are compiled calls. F1 to F7 are first answers, each in a new process with empty caches.
 Writes benchmark.json and benchmark.png. docs/benchmarks.md gives the method.
 """
 
@@ -66,11 +66,11 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--target", help="the label's column in those that are tables")
     parser.add_argument("--only", nargs="+", choices=JOBS)
     parser.add_argument("--larger", action="store_true", help="add the jobs scale and growth")
-    parser.add_argument("--repeats", type=int, default=3, help="runs of each of F1 to F6")
+    parser.add_argument("--repeats", type=int, default=3, help="runs of each of F1 to F7")
     parser.add_argument(
         "--baseline",
         type=lambda path: Path(path).resolve(),
-        help=f"another checkout, timed in turn on F1 to F6 and, by {SIDE_BY_SIDE}, on W1 to W9",
+        help=f"another checkout, timed in turn on F1 to F7 and, by {SIDE_BY_SIDE}, on W1 to W9",
     )
     parser.add_argument("--out", type=Path, default=Path("results/benchmark"))
     options = parser.parse_args(arguments)

@@ -1,4 +1,4 @@
-"""Write the tables of docs/benchmarks.md and the README from one run, docs/benchmark.json.
+"""Write the tables of docs/benchmarks.md and the README from docs/benchmark.json.
 
 To publish another run, copy its benchmark.json there first.
 """
@@ -19,16 +19,19 @@ HEADLINES = {
     "W10": "A softmax path, 500 features",
     "W11": "Cross-validated ridge for 1,000 targets",
     "W12": "400 Poisson elastic nets",
-    "W6": "Rademacher complexity, 4,096 draws",
+    "W6": "Rademacher complexities, 4,096 draws, under jit",
+    "W6 eager": "The same outside jit",
     "W14": "A logistic path on sparse text",
     "W13 square": "A lasso path, 300 × 10,000",
     "W9": "A lasso path, 10,000 × 100",
     "W14 hinge 0.0001": "One support vector machine on sparse text",
     "F2": "One logistic fit, 500 × 30",
 }
-_OTHER_PEER = re.compile(r" (adelie|celer|skglm|threads)$")
+_OTHER_PEER = re.compile(r" (adelie|celer|skglm|Moreau|threads)$")
 _OTHER_WAY = re.compile(r" (vmap|optax|jaxopt)$")
-_LIBRARY = re.compile(r"liblinear|scikit-learn|cvxpy|NumPy|adelie|celer|glum|skglm|himalaya")
+_LIBRARY = re.compile(
+    r"liblinear|scikit-learn|cvxpy|NumPy|adelie|celer|glum|skglm|himalaya|Moreau|ReHLine|HiGHS"
+)
 _TIE = 1.4
 """Runs on the same machine differ by up to this factor."""
 
@@ -86,7 +89,7 @@ def tables(run: dict) -> dict[str, str]:
 
     return {
         "headlines": table(
-            ["job", "fastest peer", "once compiled", "whole script"],
+            ["job", "fastest peer", "repeated call", "whole script"],
             [(job, r["library"], ratio(r["ratio"]), ratio(r["script"])) for job, r in headlines],
         ),
         "versions": f"The run had Python {versions['python']}, JAX {versions['jax']} and NumPy "
@@ -106,7 +109,7 @@ def tables(run: dict) -> dict[str, str]:
                 "first call",
                 "fastest peer",
                 "its time",
-                "compiled",
+                "repeated",
                 "script",
             ],
             [
@@ -121,6 +124,9 @@ def tables(run: dict) -> dict[str, str]:
                 )
                 for name, r in best.items()
             ],
+        ),
+        "peak": table(
+            ["", "notes"], [(r["name"], notes(r)) for r in rows if r["name"] in ("W1", "W4")]
         ),
         "ways": table(
             ["", "time"],

@@ -1,13 +1,11 @@
-"""Describes the public interface, and writes the samples that test_release.py holds later code to.
+"""Writes the samples that test_release.py opens: pickles, run folders and an unfinished study.
 
 `python tests/release.py FOLDER` writes them with the jaxerm that is installed. Samples of a release
 are never written again: a later release gets a folder of its own.
 """
 
-import argparse
 import contextlib
 import dataclasses
-import enum
 import inspect
 import json
 import pickle
@@ -15,142 +13,24 @@ import shutil
 import sys
 import tempfile
 from pathlib import Path
-from unittest import mock
 
 import jax
 import numpy as np
+import pandas as pd
 
 import jaxerm as je
 from jaxerm.cli import main
 
 STUDY = ["study", "trial.csv", "--sizes", "8,16", "--replicates", "4"]
-READ_DEFAULTS = {
-    **dict.fromkeys(["target", "positive", "task", "header", "row_names", "delimiter"]),
-    **dict.fromkeys(["decimal", "encoding", "zero_based", "limit"]),
-    **{"drop": (), "categorical": (), "missing": "error", "skip": 0},
+RUNS = {
+    "sweep": ["sweep", "shops.csv", "--count", "4"],
+    "groups": ["sweep", "shops.csv", "--count", "4", "--target", "size", "--penalty", "group"],
+    "classes": ["sweep", "shops.csv", "--count", "4", "--target", "soil", "--loss", "softmax"],
+    "certify": ["certify", "shops.csv"],
 }
-"""The options of `io.read`, which no public signature shows."""
-
-
-def public_objects():
-    """Map each public name to its object. One with two names appears under both."""
-    found = {name: getattr(je, name) for name in je.__all__}
-    for prefix, module in list(found.items()):
-        if inspect.ismodule(module):
-            found |= {f"{prefix}.{name}": getattr(module, name) for name in module.__all__}
-    return found | {"cli.main": main}
-
-
-def interface():
-    """Describe every public name, member, command and flag, in plain JSON."""
-    objects, found = public_objects(), {}
-    homes = {value: name for name, value in objects.items() if inspect.isclass(value)}
-    for name, value in objects.items():
-        if not inspect.isclass(value):
-            found[name] = _describe(value)
-        elif homes[value] != name:
-            found[name] = {"same as": homes[value]}
-        else:
-            found[name] = _describe_class(value, homes)
-            found |= {f"{name}.{key}": entry for key, entry in _members(value)}
-        if isinstance(value, dict):
-            found |= {f"{name}[{key}]": {"value": _spell(item)} for key, item in value.items()}
-    return found | dict(_command_line())
-
-
-def _spell(value):
-    """Write a value without its address, or the private module that it comes from."""
-    return getattr(value, "__name__", None) or repr(value)
-
-
-def _parameters(function):
-    """List the parameters as `def` would, with "/" and "*" among them but no annotations."""
-    listed, kinds = [], inspect.Parameter
-    for parameter in inspect.signature(function).parameters.values():
-        if parameter.name == "self":
-            continue
-        if parameter.kind == kinds.KEYWORD_ONLY and not any(p[0] == "*" for p in listed):
-            listed.append("*")
-        stars = {kinds.VAR_POSITIONAL: "*", kinds.VAR_KEYWORD: "**"}.get(parameter.kind, "")
-        default = "" if parameter.default is kinds.empty else f"={_spell(parameter.default)}"
-        listed.append(f"{stars}{parameter.name}{default}")
-        if parameter.kind == kinds.POSITIONAL_ONLY:
-            listed = [*(p for p in listed if p != "/"), "/"]
-    return listed
-
-
-def _describe(value):
-    if inspect.ismodule(value) or isinstance(value, dict):
-        return {"kind": type(value).__name__}
-    return {"parameters": _parameters(value)} if callable(value) else {"value": _spell(value)}
-
-
-def _describe_class(cls, homes):
-    bases = [
-        homes.get(base, base.__name__)
-        for base in cls.__mro__[1:-1]
-        if base in homes or base.__module__ == "builtins" or base.__module__ == "sklearn.base"
-    ]
-    entry = {"kind": "class", "bases": bases}
-    if dataclasses.is_dataclass(cls):
-        entry["fields"] = [field.name for field in dataclasses.fields(cls)]
-    if not issubclass(cls, BaseException | enum.Enum):
-        entry["parameters"] = _parameters(cls)
-    return entry
-
-
-def _members(cls):
-    """Describe what jaxerm defines on a class or its bases, among which a member may move."""
-    if issubclass(cls, enum.Enum):
-        yield from ((member.name, {"value": repr(member.value)}) for member in cls)
-        return
-    ours = [base for base in cls.__mro__ if base.__module__.startswith("jaxerm")]
-    names = {name for base in ours for name in vars(base)}
-    names -= {f.name for f in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else set()
-    for name in sorted(names):
-        if name.startswith("_") and name not in ("__call__", "__len__", "__iter__", "__getitem__"):
-            continue
-        if name.startswith("set_") and name.endswith("_request"):  # scikit-learn plants these.
-            continue
-        value = getattr(cls, name)
-        if inspect.isdatadescriptor(value) or (hasattr(value, "__get__") and not callable(value)):
-            yield name, {"kind": "property"}
-        elif isinstance(inspect.getattr_static(cls, name), staticmethod | classmethod):
-            yield name, {"kind": "class method", **_describe(value)}
-        else:
-            yield name, _describe(value)
-
-
-def _command_line():
-    """Describe the parser that `main` builds, caught as it is about to parse."""
-
-    class Caught(Exception):
-        pass
-
-    def catch(parser, *_):
-        raise Caught(parser)
-
-    with mock.patch.object(argparse.ArgumentParser, "parse_known_args", catch):
-        try:
-            main([])
-        except Caught as caught:
-            return list(_flags("jaxerm", caught.args[0]))
-
-
-def _flags(command, parser):
-    places = [action for action in parser._actions if not action.option_strings]
-    required = [a.option_strings[0] for a in parser._actions if a.option_strings and a.required]
-    optional = {a.dest: "=None" if a.nargs in ("?", "*") else "" for a in places}
-    yield command, {"parameters": [*map("".join, optional.items()), *required]}
-    for action in parser._actions:
-        if isinstance(action.choices, dict):
-            for name, subparser in action.choices.items():
-                yield from _flags(f"{command} {name}", subparser)
-            continue
-        entry = {"action": type(action).__name__.strip("_"), "nargs": action.nargs}
-        entry |= {"default": repr(action.default)}
-        entry |= {"choices": list(action.choices)} if action.choices else {}
-        yield from ((f"{command} {flag}", entry) for flag in action.option_strings or [action.dest])
+HELPERS = ["Groups", "NoPenalty", "Terms", "Requirement", "Pieces", "Schema", "Guess"]
+HELPERS += ["_Function", "_Projection", "_ConvergenceWarning"]
+SHOPS = Path(__file__).parent / "formats" / "1" / "predict" / "shops.csv"
 
 
 def numbers(count):
@@ -158,65 +38,167 @@ def numbers(count):
     return (1.5, 0.75) if count == 2 else (0.25,) * count
 
 
+def _data():
+    random = np.random.default_rng(0)
+    X = random.normal(size=(24, 3)).round(3)
+    y = (X @ [1.0, -2.0, 0.0] + 0.5 + random.normal(size=24)).round(3)
+    offset = np.log(random.uniform(1, 5, 24)).round(3)
+    return {
+        "X": X,
+        "y": y,
+        "targets": np.c_[y, y**2].round(3),
+        "binary": (y + 2 * random.normal(size=24) > 0).astype(int),
+        "classes": (X + random.normal(size=X.shape)).argmax(1),
+        "counts": random.poisson(np.exp(0.3 * X[:, 0] + offset)),
+        "offset": offset,
+    }
+
+
+def arguments(name, data):
+    """Return the X and y of a sample, and the options that its predictions need."""
+    X = pd.DataFrame(data["X"], columns=list("abc")) if "named" in name else data["X"]
+    kinds = {
+        "logistic hinge": data["binary"],
+        "softmax": data["classes"],
+        "poisson": data["counts"],
+        "targets": pd.DataFrame(data["targets"], columns=["u", "v"]),
+    }
+    y = next((y for k, y in kinds.items() if set(k.split()) & set(name.split("_"))), data["y"])
+    if name.startswith("classifier"):
+        y = np.array(["low", "mid", "top"])[data["binary" if "binary" in name else "classes"]]
+    return X, y, {"offset": data["offset"]} if name.endswith("offset") else {}
+
+
+def _fits(data):
+    ridge, grid = je.L2Penalty(0.1), je.L2Penalty(np.array([1.0, 0.1]))
+    settings = {
+        "ridge": (je.fit, "square", ridge),
+        "logistic": (je.fit, "logistic", ridge),
+        "hinge": (je.fit, "hinge", ridge),
+        "softmax": (je.fit, "softmax", ridge),
+        "poisson_offset": (je.fit, "poisson", ridge),
+        "named_targets": (je.fit, "square", ridge),
+        "named_logistic_batch": (je.sweep, "logistic", grid),
+    }
+    for name, (call, loss, penalty) in settings.items():
+        X, y, options = arguments(name, data)
+        yield name, call(X, y, loss, penalty, intercept=True, **options).check()
+
+
+def _results(data):
+    key, X, y, labels = jax.random.key(0), data["X"], data["y"], data["binary"]
+    ridge, grid = je.L2Penalty(0.1), np.array([1.0, 0.1])
+    frame, groups = arguments("named", data)[0], je.GroupL1Penalty(grid, ["a", "a", "b"])
+    fit, law = je.fit(X, labels, "logistic", ridge), je.distributions.Empirical(X, labels)
+    return {
+        "cross_validation": je.cross_validate(key, X, labels, "logistic", je.L2Penalty(grid)),
+        "grouped_cross_validation": je.cross_validate(key, X, y, "square", groups, folds=3),
+        "standard_errors": je.standard_errors(frame, y, "square", intercept=True),
+        "robust_errors": je.standard_errors(X, labels, "logistic", robust=True),
+        "study": je.excess_risk(key, law, "logistic", ridge, [8, 16], replicates=4),
+        "prediction": je.predict_excess_risk(law, "logistic", ridge, [8, 16]),
+        "holdout": je.certify.holdout(fit, X, labels),
+        "margin": je.certify.margin(fit, X, labels),
+        "pac_bayes": je.certify.pac_bayes(fit, X, labels),
+        "compression": je.certify.compression(X, labels, "logistic", ridge, batch=4),
+    }
+
+
+def _estimators(data):
+    made, by_feature = je.estimators, np.array([0.01, 0.1, 1.0])
+    estimators = {
+        "classifier_binary": made.ERMClassifier(lam=0.1),
+        "classifier_against_the_rest": made.ERMClassifier(),
+        "classifier_softmax": made.ERMClassifier("softmax"),
+        "classifier_by_feature": made.ERMClassifier("softmax", lam=by_feature),
+        "classifier_cv_against_the_rest": made.ERMClassifierCV(lams=[1.0, 0.1], cv=2),
+        "classifier_cv_softmax": made.ERMClassifierCV("softmax", lams=[1.0, 0.1], cv=2),
+        "regressor_named": made.ERMRegressor(),
+        "regressor_poisson": made.ERMRegressor("poisson"),
+        "regressor_by_feature": made.ERMRegressor(lam=by_feature),
+        "regressor_targets_by_feature": made.ERMRegressor(lam=by_feature),
+        "regressor_cv": made.ERMRegressorCV(lams=[1.0, 0.1], cv=2),
+        "regressor_cv_targets": made.ERMRegressorCV(lams=[1.0, 0.1], cv=2),
+    }
+    return {name: model.fit(*arguments(name, data)[:2]) for name, model in estimators.items()}
+
+
 def _components():
     """Build one of each loss, regularizer and solver, but Optax, which holds closures."""
-    found = {}
+    special = {"Softmax": (3,), "Tweedie": (1.5,), "GroupL1Penalty": (0.25, [0, 0, 1], [1.0, 2.0])}
     for module in (je.losses, je.regularizers, je.solvers):
         for name in module.__all__:
             kind = getattr(module, name)
             if inspect.isclass(kind) and name != "Optax":
-                found[name] = kind(*numbers(len(dataclasses.fields(kind))))
+                given = special.get(name) or numbers(len(dataclasses.fields(kind)))
+                yield name, kind(*given), given
+
+
+def _outputs(name, model, data):
+    """Record what a fit or an estimator makes of the rows."""
+    X, _, options = arguments(name, data)
+    found = {}
+    for method in ("scores", "decision_function", "predict", "predict_proba"):
+        with contextlib.suppress(AttributeError, ValueError):  # Not every model has each.
+            found[method] = getattr(model, method)(X, **options)
     return found
 
 
-def _forwarded_options():
-    """Name the options, with their defaults, of each function that takes `**options`."""
-    fitting = _parameters(je.fit)
-    fitting = fitting[fitting.index("*") + 1 :]
-    reading = [f"{name}={value!r}" for name, value in READ_DEFAULTS.items()]
-    fits = ["sweep", "fit_batch", "cross_validate", "bootstrap", "leave_one_out", "diagnose"]
-    reads = ["io.load", "io.read", "io.read_together"]
-    return dict.fromkeys(fits, fitting) | dict.fromkeys(reads, reading)
-
-
-def _write_interface(folder):
-    entries = interface()
-    for name, options in _forwarded_options().items():
-        entries[name]["options"] = options
-    for name, value in public_objects().items():
-        if inspect.isclass(value) and "same as" not in entries[name]:
-            entries[name]["pickled as"] = f"{value.__module__}:{value.__qualname__}"
-    lines = (f"{json.dumps(name)}: {json.dumps(entry)}" for name, entry in entries.items())
-    (folder / "interface.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+def _contents(result):
+    """Record the numbers of a result by their paths, and its table."""
+    leaves = jax.tree.leaves_with_path(result)
+    fields = {jax.tree_util.keystr(path): leaf for path, leaf in leaves}
+    return {"fields": fields, "table": result.to_frame().to_dict("list")}
 
 
 def _write_pickles(folder):
-    random = np.random.default_rng(0)
-    X = random.normal(size=(24, 3)).round(3)
-    y = (X @ [1.0, -2.0, 0.0] + 0.5 + random.normal(size=24)).round(3)
-    penalties, loss, solver = je.L2Penalty(np.array([1.0, 0.1])), je.losses, je.solvers.Newton()
-    fit = je.sweep(X, y, "square", penalties, intercept=True, history=True, max_steps=8).check()
-    folds = je.cross_validate(jax.random.key(0), X, y, "square", penalties, folds=3, intercept=True)
-    classifier = je.estimators.ERMClassifier(loss.Logistic(), je.L2Penalty(0.1), solver=solver)
-    regressor = je.estimators.ERMRegressor(loss.Huber(0.7), je.L2Penalty(0.1), solver=solver)
-    labels = np.where(y > 0, "yes", "no")
-    samples = {
-        "components": _components(),
-        "fit": fit,
-        "cross_validation": folds,
-        "classifier": classifier.fit(X, labels),
-        "regressor": regressor.fit(X, y),
+    data, components = _data(), list(_components())
+    # A pickle of a JAX array names JAX's private modules, so NumPy arrays take their place.
+    fits, results = jax.device_get((dict(_fits(data)), _results(data)))
+    estimators = _estimators(data)
+    samples = {"fits": fits, "results": results, "estimators": estimators}
+    samples["components"] = {name: component for name, component, _ in components}
+    values = {
+        "data": data,
+        "fits": {name: _outputs(name, fit, data) | _contents(fit) for name, fit in fits.items()},
+        "results": {name: _contents(result) for name, result in results.items()},
+        "estimators": {name: _outputs(name, model, data) for name, model in estimators.items()},
+        "components": {name: given for name, _, given in components},
     }
-    (folder / "pickles").mkdir()
-    for name, value in samples.items():
-        # A pickle of a JAX array names JAX's private modules, so NumPy arrays take their place.
-        value = jax.device_get(value) if name in ("fit", "cross_validation") else value
-        (folder / "pickles" / f"{name}.pickle").write_bytes(pickle.dumps(value, protocol=4))
-    values = {"X": X, "y": y, "labels": labels, "lams": penalties.lam}
-    values |= {"fit": fit.scores(X), "cross_validation": folds.fit.scores(X)}
-    values |= {"classifier": classifier.predict_proba(X), "regressor": regressor.predict(X)}
-    lines = (f'"{name}": {json.dumps(value.tolist())}' for name, value in values.items())
-    (folder / "pickles" / "values.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    folder.mkdir()
+    for name, sample in samples.items():
+        (folder / f"{name}.pickle").write_bytes(pickle.dumps(sample, protocol=4))
+    text = json.dumps(values, default=lambda array: array.tolist())
+    (folder / "values.json").write_text(text + "\n")
+
+
+def public_classes():
+    """Map each public name of a class, such as "losses.Hinge", to the class."""
+    found = {name: getattr(je, name) for name in je.__all__}
+    for prefix, module in list(found.items()):
+        if inspect.ismodule(module):
+            found |= {f"{prefix}.{name}": getattr(module, name) for name in module.__all__}
+    return {name: value for name, value in found.items() if inspect.isclass(value)}
+
+
+def _write_classes(path):
+    """Pickle every public class, and the private ones that public objects hold or return."""
+    public = public_classes()
+    modules = [vars(module) for name, module in sys.modules.items() if name.startswith("jaxerm")]
+    private = {name: module[name] for module in modules for name in HELPERS if name in module}
+    path.write_bytes(pickle.dumps({"public": public, "private": private}, protocol=4))
+
+
+def _write_runs(folder):
+    """Keep the results of each command, with its predictions for the first rows."""
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        shutil.copy(SHOPS, scratch)
+        pd.read_csv(SHOPS).head(12).to_csv("new.csv", index=False)
+        for name, command in RUNS.items():
+            assert main([*command, "--out", name]) == 0
+            assert main(["predict", name, "new.csv", "--out", f"{name}/predictions.csv"]) == 0
+            shutil.copytree(name, folder / name, ignore=shutil.ignore_patterns("*.png", ".*"))
+        shutil.copy("new.csv", folder)
 
 
 def _write_study(folder):
@@ -240,6 +222,7 @@ if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
     destination = Path(sys.argv[1]).resolve()
     destination.mkdir(parents=True, exist_ok=True)
-    _write_pickles(destination)  # It refuses a folder that has samples already.
+    _write_pickles(destination / "pickles")  # It refuses a folder that has samples already.
+    _write_classes(destination / "pickles" / "classes.pickle")
+    _write_runs(destination / "runs")
     _write_study(destination / "resume")
-    _write_interface(destination)

@@ -16,7 +16,7 @@ from sklearn.base import clone
 from sklearn.linear_model import LogisticRegression
 
 import jaxerm as je
-from jaxerm._selection import replicates, resampling, scoring
+from jaxerm._selection import choice, replicates, scoring
 from jaxerm.estimators import ERMClassifier, ERMRegressor
 
 KEY = jax.random.key(0)
@@ -31,7 +31,8 @@ SHRUNK = [1.0, -0.25]
 
 def known(theta, names=("a", "b")):
     zero = np.zeros(np.shape(theta)[:-1])
-    return je.Fit(np.array(theta), zero, zero, zero, np.int32(zero), np.int32(zero), None, names)
+    numbers = zero, zero, zero, np.int32(zero), np.int32(zero)
+    return je.Fit(np.array(theta), *numbers, feature_names=names, link="sign")
 
 
 FIT = known([2.0, -1.0])
@@ -76,7 +77,7 @@ def test_columns_are_matched_by_name_wherever_a_predictor_meets_rows():
     assert_allclose(je.features.standardize(scaled)(scaled[["b", "a"]]), G)
 
 
-def test_other_columns_are_refused_or_warned_of():
+def test_other_columns_are_refused():
     for certify in (je.certify.holdout, je.certify.margin, je.certify.pac_bayes):
         with pytest.raises(ValueError, match=r"Missing: 'b'\. Unknown: 'c'"):
             certify(FIT, FRAME.set_axis(["a", "c"], axis=1), Y > 0)
@@ -84,8 +85,8 @@ def test_other_columns_are_refused_or_warned_of():
         je.certify.pac_bayes(FIT, G, Y > 0, prior=known([1.0, 1.0], ("c", "a")))
     with pytest.raises(ValueError, match="Unknown: 'y'"):
         FIT.scores(FRAME.assign(y=Y))
-    with pytest.warns(UserWarning, match="'u', 'v', but the predictor has 'a', 'b'"):
-        assert_allclose(FIT.scores(FRAME.set_axis(["u", "v"], axis=1)), Y)
+    with pytest.raises(ValueError, match="'u', 'v', but the predictor has 'a', 'b'"):
+        FIT.scores(FRAME.set_axis(["u", "v"], axis=1))
     assert_allclose(FIT.scores(pd.DataFrame(G)), Y)
 
 
@@ -94,27 +95,31 @@ def test_strengths_and_starts_are_matched_by_name():
     assert_allclose(ERMRegressor("square", je.L2Penalty(LAM)).fit(FRAME, Y).coef_, SHRUNK)
     for lam in (LAM.to_frame().T, [LAM]):
         assert_array_equal(read("sweep", FRAME, je.L2Penalty(lam)).data.regularizer.lam, [[1, 3]])
-    data = read("fit_batch", [FRAME, SWAPPED, FRAME], je.L2Penalty(LAM), [Y] * 3).data
+    data = read("fit_batch", [FRAME, SWAPPED, FRAME], je.L2Penalty(1, weights=LAM), [Y] * 3).data
     assert_array_equal(data.X, [G] * 3)
-    assert_array_equal(data.regularizer.lam, [1, 3])
+    assert_array_equal(data.regularizer.weights, [1, 3])
     for init in (FIT, FIT.coefficients()):
         assert_array_equal(read("fit", SWAPPED, RIDGE, init=init).init[0], [-1, 2])
     with pytest.raises(ValueError, match=r"lam names the features 'a'.*Missing: 'b'"):
         read("fit", FRAME, je.L2Penalty(LAM[["a"]]))
-    with pytest.warns(UserWarning, match="counts the members"):
+    with pytest.raises(ValueError, match="counts the members"):
         read("sweep", FRAME, je.L2Penalty(LAM))
     for call in ("fit", "sweep"):
-        with pytest.warns(UserWarning, match="index of l2 differs from that of l1"):
+        with pytest.raises(ValueError, match="index of l2 differs from that of l1"):
             read(call, G, je.ElasticNetPenalty(LAM, LAM[::-1]))
 
 
-def test_rows_are_paired_by_position_with_a_warning():
-    with pytest.warns(UserWarning, match="index of y differs .* has 0, not 39") as caught:
-        assert_allclose(je.fit(FRAME[::-1], Y, "square", RIDGE).theta, [-1, 0.5])
-    assert [warning.filename for warning in caught] == [__file__]
+def test_rows_whose_indexes_differ_are_refused():
+    with pytest.raises(ValueError, match=r"index of y differs .* has 0, not 39"):
+        je.fit(FRAME[::-1], Y, "square", RIDGE)
+    square = pd.DataFrame(np.eye(40))  # The call says which axis has the rows, and not the shape.
+    read("fit", FRAME, RIDGE, square.iloc[:, ::-1])
+    read("fit_batch", FRAME, RIDGE, square[::-1])
     weights = pd.Series(1.0, Y.index[::-1])
     for call in [
         lambda: read("fit", G, RIDGE, weights=weights),
+        lambda: read("fit", FRAME, RIDGE, square[::-1]),
+        lambda: read("fit_batch", FRAME, RIDGE, square.iloc[:, ::-1]),
         lambda: read("fit_batch", [FRAME, FRAME[::-1]], RIDGE, [Y, Y]),
         lambda: read("fit_batch", [FRAME[::-1]] * 2, RIDGE, pd.DataFrame([Y, Y])),
         lambda: je.risk(FIT, FRAME, Y, "square", weights=weights),
@@ -122,39 +127,38 @@ def test_rows_are_paired_by_position_with_a_warning():
         lambda: ERMRegressor().fit(FRAME, Y, weights),
         lambda: ERMRegressor().fit(FRAME, Y).score(FRAME[::-1], Y),
     ]:
-        with pytest.warns(UserWarning, match="The index of"):
+        with pytest.raises(ValueError, match="The index of"):
             call()
     read("fit", FRAME[::-1], RIDGE, Y[::-1], weights=weights)
 
 
-def test_categorical_codes_are_warned_of():
+def test_categorical_codes_are_refused():
     shops = FRAME.assign(b=pd.Categorical(np.resize([10, 20, 30], 40)))
     for call in (lambda: read("fit", shops, RIDGE), lambda: ERMRegressor().fit(shops, Y)):
-        with pytest.warns(UserWarning, match="'b'.*get_dummies"):
+        with pytest.raises(ValueError, match=r"'b'.*get_dummies"):
             call()
     read("fit", pd.get_dummies(shops), RIDGE)
 
 
-def test_variation_that_rounding_wipes_out_is_warned_of():
+def test_variation_that_rounding_wipes_out_is_refused():
     late = G @ [20, -10] + 1.7e9
-    with pytest.warns(UserWarning, match="Rounding y to float32.*make X float64"):
+    with pytest.raises(ValueError, match=r"Rounding y to float32.*make X float64"):
         read("fit", np.float32(G), RIDGE, late)
     with jax.enable_x64(False):
         for y in (late, np.int64(late), np.append(late[1:], 0)):
-            with pytest.warns(UserWarning, match="Rounding y to float32"):
+            with pytest.raises(ValueError, match="Rounding y to float32"):
                 read("fit", G, RIDGE, y)
-        with pytest.warns(UserWarning, match="Rounding X .* column 'b'"):
+        with pytest.raises(ValueError, match=r"Rounding X .* column 'b'"):
             read("fit_batch", [FRAME, FRAME.assign(b=late)], RIDGE, [Y, Y])
         for y in (Y + 1000.1, np.full(40, 1.7e9 + 0.1), np.append(np.full(39, 0.1), 0.2)):
             read("fit", G, RIDGE, y)
 
 
-def test_a_tie_goes_to_the_strongest_regularizer():
-    for lams in ([1e-3, 10.0, 1.0], [1.0, 10.0, 1e-3], [10.0, 1.0, 1e-3]):
-        penalty = je.L2Penalty(lams)
-        cv = je.cross_validate(KEY, FRAME, FRAME.a, "square", penalty, metric="zero_one")
-        assert not cv.loss.any() and cv.regularizer.lam == 10
-        assert cv.fit.coefficients()["a"] == pytest.approx(1 / 11)
+def test_a_tie_in_the_training_loss_too_goes_to_the_strongest_regularizer():
+    for factors in ([2.0, 10.0, 3.0], [3.0, 10.0, 2.0], [10.0, 3.0, 2.0]):  # Each gives θ = 0.
+        penalty = je.L1Penalty(factors)
+        cv = je.cross_validate(KEY, FRAME, FRAME.a, "square", penalty, metric="absolute")
+        assert not np.ptp(cv.loss) and cv.regularizer.lam == 10
 
 
 @pytest.mark.parametrize(
@@ -168,7 +172,7 @@ def test_the_same_errors_in_other_folds_are_a_tie(regularizer, best):
     errors = np.array([[1, 3, 0], [2, 2, 0], [3, 1, 6]]) / 10
     scores = scoring.Scores(errors, np.zeros((3, 3), np.int32), np.full(3, 10.0))
     batch = je._fitting.Batch(3, frozenset({"data.regularizer.lam", "data.regularizer.radius"}))
-    assert resampling._choose(batch, 2, False, regularizer, [], scores)[2] == best
+    assert choice.choose(batch, 2, False, False, regularizer, [], scores)[2] == best
 
 
 def test_messages_name_the_call_the_argument_the_cell_and_the_remedy():

@@ -136,6 +136,11 @@ def test_help_does_not_load_jax(arguments):
     assert "argparse" in loaded and not loaded & {"jax", "numpy"}
 
 
+def test_no_progress_bar_goes_to_a_file(tmp_path, capsys):
+    main(["study", "--sizes", "16,32", "--replicates", "4", "--out", str(tmp_path / "run")])
+    assert "\r" not in "".join(capsys.readouterr())
+
+
 def test_a_checkout_that_is_not_installed_knows_its_version():
     output, errors = launch("-c", NOT_INSTALLED).communicate(timeout=300)
     assert output.split() == [je.__version__, je.__version__, "jaxerm", je.__version__], errors
@@ -384,7 +389,7 @@ def test_a_foreign_file_or_a_busy_folder_is_refused(data, tmp_path, capsys):
     fcntl = pytest.importorskip("fcntl")
     (tmp_path / "results.json").write_text("{}")
     assert main(["study", data, "--out", "."]) == 1
-    assert "--overwrite" in capsys.readouterr().err
+    assert "no part of a run" in capsys.readouterr().err
     handle = os.open(tmp_path, os.O_RDONLY)
     fcntl.flock(handle, fcntl.LOCK_EX)
     assert main(["study", data, "--out", ".", "--overwrite"]) == 1

@@ -43,8 +43,8 @@ def test_the_order_of_the_rows_breaks_no_tie():
     assert forward.picked.tolist() == (119 - backward.picked).tolist()
 
 
-def test_initial_rows_that_are_in_x_too_are_noticed():
-    with pytest.warns(UserWarning, match="20 initial rows are in X too"):
+def test_initial_rows_that_are_in_x_too_are_refused():
+    with pytest.raises(ValueError, match="20 initial rows are in X too"):
         pick(X, Y)
 
 

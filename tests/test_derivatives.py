@@ -9,6 +9,8 @@ from oracles import G_LABELS, G, L, Q, difference, sample
 
 import jaxerm as je
 
+pytestmark = pytest.mark.both_engines
+
 
 def with_derivative(function):
     return jax.jit(lambda t: jax.jvp(function, (t,), (jnp.ones_like(t),)))
@@ -174,6 +176,7 @@ def test_float32_finds_the_support_vectors_among_thousands_of_rows(lam):
 
 
 @pytest.mark.slow
+@pytest.mark.xla
 def test_an_unidentified_active_set_gives_nan_but_spares_the_objective(monkeypatch):
     monkeypatch.setattr("jaxerm._fitting.solution._MOST_CHANGES", 0)
     X, y, _ = sample("hinge", n=23, d=2)

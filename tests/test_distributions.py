@@ -262,7 +262,10 @@ def test_a_bad_traced_member_is_alone_in_being_nan():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: laws.Empirical([[1.0], [2.0]], [1, 2]).risk([1.0], "hinge"), "holds 1, 2"),
+        (
+            lambda: laws.Empirical([[1.0], [2.0], [3.0]], [1, 2, 3]).risk([1.0], "hinge"),
+            "two classes",
+        ),
         (lambda: laws.Empirical([[1.0]], [1, 0]).feature_scale(), "y must have shape"),
         (lambda: laws.Empirical([[np.nan]], [1]).feature_scale(), "X must be finite"),
         (lambda: laws.Empirical([1.0], [1]).feature_scale(), "X must have shape"),
@@ -342,8 +345,7 @@ def test_a_distribution_with_only_sample_is_studied_and_told_what_it_lacks():
     for method in (Ones().feature_scale, Ones().bayes_risk, lambda: Ones().minimizer("hinge")):
         with pytest.raises(NotImplementedError, match="Ones has no"):
             method()
-    with (
-        pytest.warns(UserWarning, match="not the sample"),
-        pytest.raises(ValueError, match="sizes"),
-    ):
-        je.excess_risk(key, Flipped(0.5), "hinge", ball, [])
+    with pytest.raises(ValueError, match="Flipped replaces the `sample`"):
+        je.excess_risk(key, Flipped(0.5), "hinge", ball, [4])
+    with pytest.raises(ValueError, match="Flipped replaces the `sample`"):
+        Flipped(0.5).risk([1.0], "hinge")

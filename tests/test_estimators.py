@@ -1,6 +1,9 @@
 """The estimators against scikit-learn's own checks and models, with JAX in its default float32."""
 
 import pickle
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -35,6 +38,7 @@ def _without_float64():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The best strength")
 @pytest.mark.parametrize(
     "estimator",
     [
@@ -43,10 +47,10 @@ def _without_float64():
         *(
             pytest.param(estimator, marks=pytest.mark.exhaustive)
             for estimator in [
-                ERMClassifier("softmax"),
+                ERMClassifier("logistic"),
                 ERMRegressor("poisson"),
                 ERMClassifierCV(),
-                ERMClassifierCV("softmax"),
+                ERMClassifierCV("logistic"),
                 ERMRegressorCV(),
             ]
         ),
@@ -126,8 +130,14 @@ def test_class_and_sample_weights(class_weight):
     np.testing.assert_allclose(ours.predict_proba(X), theirs.predict_proba(X), atol=1e-5)
 
 
-def test_many_classes_are_one_against_the_rest():
-    ours = ERMClassifier().fit(X, THREE)
+def test_the_default_for_many_classes_is_that_of_scikit_learn():
+    ours, theirs = ERMClassifier(), linear_model.LogisticRegression(**NEWTON)
+    ours, theirs = (model.fit(X, THREE).predict_proba(X) for model in (ours, theirs))
+    np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+
+def test_a_margin_loss_fits_many_classes_one_against_the_rest():
+    ours = ERMClassifier("logistic").fit(X, THREE)
     theirs = OneVsRestClassifier(linear_model.LogisticRegression(**NEWTON)).fit(X, THREE)
     np.testing.assert_allclose(ours.predict_proba(X), theirs.predict_proba(X), atol=1e-5)
     np.testing.assert_array_equal(ours.predict(X), theirs.predict(X))
@@ -201,3 +211,14 @@ def test_a_fit_without_a_minimiser_warns():
 def test_bad_arguments_are_named(estimator, weights, message):
     with pytest.raises(ValueError, match=message):
         estimator.fit(X, TWO, weights)
+
+
+def test_fits_in_threads_leave_the_warning_filters_alone():
+    ERMClassifier().fit(X, TWO)
+    package = Path(je.__file__).parent
+    assert [
+        path for path in package.rglob("*.py") if "catch_warnings" in path.read_text("utf-8")
+    ] == []
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda _: ERMClassifier().fit(X, TWO), range(8)))
+    assert not any(entry[2] is je.ConvergenceWarning for entry in warnings.filters)

@@ -1,8 +1,7 @@
-"""Folds and metrics of one's own, many targets, and standard errors."""
+"""Folds and metrics of one's own, and many targets."""
 
 import jax
 import numpy as np
-import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from oracles import sample
@@ -96,46 +95,3 @@ def test_counts_for_many_targets_in_a_small_budget():
     options = {"cv": PredefinedSplit(GIVEN), "scoring": "neg_mean_poisson_deviance"}
     wanted = [-cross_val_score(peer, X, y, **options) / 2 for y in targets.T]
     assert_allclose(found.fold_loss[..., 2], wanted, rtol=1e-4)
-
-
-@pytest.mark.parametrize(
-    ("name", "robust"), [("square", False), ("poisson", True), ("gamma", False)]
-)
-def test_standard_errors_by_the_textbook(name, robust):
-    X, y, _ = sample(name)
-    counts, frame = np.arange(40) % 3, pd.DataFrame(X, columns=list("abcde"))
-    found = je.standard_errors(frame, y, name, robust=robust, weights=counts, intercept=True)
-    A, mean = np.c_[X, np.ones(40)].repeat(counts, 0), np.repeat(found.fit.scores(X), counts)
-    y, mean = y.repeat(counts), mean if name == "square" else np.exp(mean)
-    residual = (y - mean) / (mean if name == "gamma" else 1)
-    inverse = np.linalg.inv(A.T * (mean if name == "poisson" else 1) @ A)
-    sandwich = inverse @ (A.T * residual**2 @ A) @ inverse
-    wanted = sandwich if robust else inverse * (residual @ residual) / (len(y) - 6)
-    assert_allclose(found.covariance, wanted, rtol=1e-6)
-    table = found.columns()
-    assert table["term"].tolist() == [*"abcde", "intercept"]
-    assert_allclose(
-        table["z"], np.append(found.fit.theta, found.fit.intercept) / np.diag(wanted) ** 0.5, 1e-6
-    )
-
-
-def test_standard_errors_of_two_classes_are_half_the_logistic_ones():
-    X, y, _ = sample()
-    two, one = (
-        je.standard_errors(X, y > 0, loss, intercept=True) for loss in ("softmax", "logistic")
-    )
-    assert_allclose(two.stderr, np.c_[one.stderr, one.stderr] / 2, rtol=1e-6)
-
-
-@pytest.mark.parametrize(
-    ("X", "loss", "regularizer", "message"),
-    [
-        (X, "square", je.L1Penalty(0.1), "no meaning under L1Penalty"),
-        (X, "absolute", None, "kink"),
-        (X, je.losses.Huber(1.0), None, "robust=True"),
-        (X[:, [0, 1, 2, 3, 0]], "square", None, "collinear"),
-    ],
-)
-def test_standard_errors_refuse(X, loss, regularizer, message):
-    with pytest.raises(ValueError, match=message):
-        je.standard_errors(X, Y, loss, regularizer)

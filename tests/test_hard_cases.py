@@ -14,7 +14,7 @@ from oracles import G_LABELS, G, Q, Reference, sample
 
 import jaxerm as je
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.both_engines]
 
 LN3 = np.log(3)
 
@@ -71,7 +71,7 @@ def test_no_minimiser_is_flagged():
         assert _offset_fit(X.astype("f4")).status == je.Status.NO_MINIMIZER
     with pytest.warns(je.ConvergenceWarning, match="no minimiser"):
         fit = je.fit(designs[0], G_LABELS, "logistic")
-    with pytest.raises(je.ConvergenceError, match="add a penalty"):
+    with pytest.raises(je.ConvergenceError, match="Add a penalty"):
         fit.check()
 
 
@@ -236,6 +236,7 @@ ROUNDING_CASES = [
 """The float32 cases that lean most on how XLA orders and fuses sums. They take two programs."""
 
 
+@pytest.mark.xla  # The process that it starts runs the cases on both.
 def test_float32_under_the_default_optimisation_of_xla(request):
     """XLA reads its flags once, so this test runs again in a new process, with those cases."""
     flags = os.environ.get("XLA_FLAGS", "").split()

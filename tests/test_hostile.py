@@ -17,7 +17,7 @@ import jaxerm as je
 pytestmark = pytest.mark.slow
 
 QUICK = """
-import warnings
+import itertools, os, warnings
 import numpy as np
 from hostile.cases import TALL, Case, draw
 from hostile.trials import judge_fits, solved, try_derivatives
@@ -27,15 +27,17 @@ warnings.simplefilter("ignore")
 case = Case("logistic", "ridge", TALL, True)
 families, problems = draw(case, 144, seed=0)
 least = least_objectives(case, problems)
-for call in ("fit_batch", "jit"):
-    verdicts = judge_fits(case, problems, solved(case._replace(call=call), problems), least)
+for call, engine in itertools.product(("fit_batch", "jit"), (None, "xla")):
+    fit = solved(case._replace(call=call), problems, engine=engine)
+    verdicts = judge_fits(case, problems, fit, least)
     assert not (verdicts["false gap"] | verdicts["false convergence"]).any(), call
     assert not verdicts["failed"][families == "ordinary"].any(), call
-    assert verdicts["failed"].mean() < (0.4 if call == "jit" else 0.1), call
+    assert verdicts["failed"].mean() < (0.4 if (call, engine) == ("jit", "xla") else 0.1), call
 
-verdicts = try_derivatives(case, 72, seed=1)
-assert not (verdicts["wrong"] | verdicts["unflagged NaN"]).any()
-assert verdicts["with differences"].mean() > 0.8
+for os.environ["JAXERM_ENGINE"] in "", "xla":
+    verdicts = try_derivatives(case, 72, seed=1)
+    assert not (verdicts["wrong"] | verdicts["unflagged NaN"]).any()
+    assert verdicts["with differences"].mean() > 0.8
 """
 
 
@@ -82,6 +84,7 @@ def test_the_judge_sees_a_false_gap_and_a_loose_one():
     assert verdicts["false convergence"].tolist() == [False, True, True]
 
 
+@pytest.mark.both_engines
 @pytest.mark.parametrize(
     ("case", "seed", "member", "known"),
     [

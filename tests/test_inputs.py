@@ -9,6 +9,7 @@ import scipy.sparse
 from oracles import G_LABELS, G, L
 
 import jaxerm as je
+from jaxerm._fitting.status import Circumstances, failure_report
 
 
 def spoiled(array, value):
@@ -41,7 +42,6 @@ BAD = [
     ({"X": G + 1j}, "must be real"),
     ({"X": [["a", "b"]] * 40}, "array of numbers"),
     ({"y": G_LABELS[:, None]}, r"y must have shape \(40,\)"),
-    ({"y": (G_LABELS + 3) / 2}, "it holds 1, 2"),
     ({"y": spoiled(G_LABELS, 0)}, "it holds -1, 0, 1"),
     ({"y": spoiled(G_LABELS, np.nan), "loss": "square"}, r"y\[3\] is nan"),
     ({"weights": spoiled(np.ones(40), -1)}, r"weights\[3\] is -1"),
@@ -93,8 +93,6 @@ def test_batch_axes_are_checked():
         je.sweep(**GOOD)
     with pytest.raises(ValueError, match="l1 has 2, l2 has 3"):
         je.sweep(G, G_LABELS, "logistic", je.ElasticNetPenalty(np.ones(2), np.ones(3)))
-    with pytest.raises(ValueError, match="per member or per feature"):
-        je.fit_batch([G, G], [G_LABELS] * 2, "logistic", je.L2Penalty(np.ones(2)))
 
 
 def test_traced_faults_flag_their_member_only():
@@ -144,10 +142,14 @@ def test_an_objective_that_float32_cannot_hold_has_not_converged():
 
 def test_a_column_that_float32_wipes_out_is_named():
     timestamps = np.column_stack([G[:, 0], 1.7e9 + np.arange(len(G))])
-    with jax.enable_x64(False), pytest.warns(UserWarning, match="column 1"):
-        je.risk([0.0, 0.0], timestamps, G_LABELS, "logistic")
+    with jax.enable_x64(False):
+        with pytest.raises(ValueError, match="column 1"):
+            je.fit(timestamps, G_LABELS, "logistic")
+        # Rows that are only scored need not differ.
+        assert je.risk([0.0, 1e-9], timestamps, np.full(40, 1.7), "absolute") < 1e-6
 
 
+@pytest.mark.xla
 @pytest.mark.parametrize("shape", [(1000, 2), (300, 30), (20, 900)])
 def test_the_budget_that_a_refusal_names_is_enough(shape):
     arguments = np.ones(shape), np.ones(shape[0]), "square", je.L1Penalty(0.1)
@@ -155,3 +157,36 @@ def test_the_budget_that_a_refusal_names_is_enough(shape):
         je.explain(*arguments, memory=100)
     advice = int(str(refusal.value).split("memory=")[1].split()[0])
     assert "stage 1" in je.explain(*arguments, memory=advice)
+
+
+FLOAT64, FLOAT32 = np.dtype("f8"), np.dtype("f4")
+
+
+@pytest.mark.parametrize(
+    ("status", "known", "remedy"),
+    [
+        (je.Status.STALLED, Circumstances(FLOAT64, "identity"), "Standardise"),
+        (je.Status.STALLED, Circumstances(FLOAT64, "identity", strict=True), "Raise tol"),
+        (je.Status.STALLED, Circumstances(FLOAT32, "identity"), "float64=True"),
+        (je.Status.STALLED, Circumstances(FLOAT32, "identity", solver="Optax"), "solver=None"),
+        (je.Status.MAX_STEPS, Circumstances(FLOAT32, "identity"), "Raise max_steps"),
+    ],
+)
+def test_a_failure_names_one_remedy(status, known, remedy):
+    remedies = "Standardise", "Raise tol", "float64=True", "solver=None", "Raise max_steps"
+    assert [each for each in remedies if each in failure_report(status, known)] == [remedy]
+
+
+@pytest.mark.parametrize(
+    ("y", "loss", "regularizer", "cause"),
+    [
+        (G[:, 0] > 0, "logistic", None, "separable"),
+        (np.ones(40), "logistic", None, "a class has no rows"),
+        (np.zeros(40), "poisson", je.L2Penalty(0.1), "targets are all zero, so the intercept"),
+    ],
+)
+def test_a_missing_minimiser_is_given_its_one_cause(y, loss, regularizer, cause):
+    with pytest.warns(je.ConvergenceWarning, match=cause) as caught:
+        je.fit(G, y, loss, regularizer, intercept=True)
+    assert [warning.filename for warning in caught] == [__file__]
+    assert str(caught[0].message).count(". ") == 1

@@ -41,26 +41,29 @@ BACKWARDS, BY_FEATURE = pd.Series(ROWS)[::-1], pd.Series([0, 0, 1, 1, 2], list("
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: je.fit_batch(X, Y.T, "square", offset=Y[MOVED].T), "members are paired"),
+        (lambda: je.fit_batch(X, Y.T, "square", offset=Y[MOVED].T), "Align the members"),
         (
             lambda: je.fit(
                 X, Y, "square", je.GroupL1Penalty(1, BY_FEATURE), upper=BY_FEATURE[::-1]
             ),
-            "features are paired",
+            "Align the features",
         ),
-        (lambda: je.cross_validate(KEY, X, Y.u, "square", RIDGES, groups=BACKWARDS), "rows are"),
+        (
+            lambda: je.cross_validate(KEY, X, Y.u, "square", RIDGES, groups=BACKWARDS),
+            "Align the rows",
+        ),
         (
             lambda: je.cross_validate_batch(KEY, X, Y.T, "square", RIDGES, offset=BACKWARDS),
-            "rows are",
+            "Align the rows",
         ),
         (
             lambda: je.cross_validate(KEY, X, Y.u, "square", RIDGES, folds=[(ROWS, ROWS[:9])]),
-            "rows that they hold out",
+            "which it also holds out",
         ),
     ],
 )
-def test_doubtful_arguments_warn(call, message):
-    with pytest.raises(UserWarning, match=message):
+def test_doubtful_arguments_are_refused(call, message):
+    with pytest.raises(ValueError, match=message):
         call()
 
 
@@ -80,9 +83,12 @@ def test_bad_folds_and_metrics_are_named(options, message):
 
 
 def test_a_metric_that_is_nan_chooses_nothing():
+    targets = np.stack([Y.u, np.ones(40)])  # A constant has no R².
+    with pytest.raises(ValueError, match="No member is left"):
+        je.cross_validate(KEY, X, targets[1], "square", RIDGES, metric="r2")
     with pytest.warns(UserWarning, match="metric is NaN in 20 fits"):
-        found = je.cross_validate(KEY, X, Y.u, "square", RIDGES, metric=lambda y, s: np.nan)
-    assert found.fit.status == je.Status.INVALID_INPUT and np.isnan(found.fit.theta).all()
+        found = je.cross_validate_batch(KEY, X, targets, "square", RIDGES, metric="r2").fit
+    assert found.status.tolist() == [0, je.Status.INVALID_INPUT] and np.isnan(found.theta[1]).all()
 
 
 def test_counts_are_never_compared_with_their_logarithms():

@@ -18,7 +18,7 @@ import jaxerm as je
 from jaxerm._runtime.machine import CPU, assume, machine_of
 from jaxerm._runtime.threads import map_calls
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xla]
 
 RANDOM = np.random.default_rng(0)
 DESIGNS = RANDOM.normal(size=(37, 30, 4))

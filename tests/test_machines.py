@@ -17,7 +17,7 @@ import jaxerm as je
 from jaxerm._runtime import fusion, machine
 from jaxerm._runtime.machine import GPU, TPU, assume, machine_of
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xla]
 
 ACCELERATORS = pytest.mark.parametrize("profile", [GPU, TPU], ids=["gpu", "tpu"])
 X, Y, _ = (a.astype("f4") for a in sample())
@@ -174,7 +174,7 @@ def test_the_installed_compiler_sums_a_shared_factor_rightly():
 
 def test_a_compiler_known_to_be_wrong_is_named(monkeypatch):
     monkeypatch.setattr("jaxlib.version.__version_info__", (0, 10, 2))
-    with pytest.warns(RuntimeWarning, match="jaxlib 0.10.2 compiles some sums wrongly"):
+    with pytest.raises(RuntimeError, match=r"jaxlib 0.10.2 compiles some sums wrongly"):
         machine._detect.__wrapped__("cpu")
 
 

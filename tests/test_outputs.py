@@ -12,6 +12,8 @@ from sklearn.linear_model import LogisticRegression, MultiTaskLasso
 
 import jaxerm as je
 
+pytestmark = pytest.mark.both_engines
+
 L = je.losses
 TALL, WIDE = (40, 6), (12, 18)
 REGULARIZERS = {
@@ -98,7 +100,7 @@ def test_derivatives_in_everything_at_once(name, kind, shape, dtype):
         stronger = regularizer and regularizer.map_numbers(lambda a: a * (1 + t))
         arguments = X + t * along_X, y * (1 + along_y * t), LOSSES[name], stronger
         fit = je.fit(*arguments, **options | moved, tol=1e-13)
-        scores = fit.scores(X)  # Bounds may leave the softmax's θ itself undecided.
+        scores = fit.scores(X, offset=0)  # Bounds may leave the softmax's θ itself undecided.
         scores = scores - scores.mean(1, keepdims=True) if name == "softmax" else scores
         return jnp.append(scores, fit.objective)
 
@@ -217,8 +219,8 @@ BAD = np.where(np.arange(40) == 7, -1.0, Y + 1)
         (BAD, "poisson", None, {}, r"non-negative.*y\[7\] is -1"),
         (BAD + 1 * (BAD < 0), "gamma", None, {}, r"positive.*y\[7\] is 0"),
         (np.c_[Y, BAD], "poisson", None, {}, r"y\[7, 1\] is -1"),
-        (BAD, "softmax", None, {}, r"whole numbers.*y\[7\]"),
-        (Y * 1e6, "softmax", None, {}, "number the classes"),
+        (BAD, L.Softmax(99), None, {}, r"whole numbers.*y\[7\]"),
+        (Y * 0, L.Tweedie(3.0), None, {}, r"power must be in \[1, 2\]"),
         (Y, L.Tweedie(2.5), None, {}, "power"),
         (Y, Concave(), None, {}, "convex"),
         (Y > 0, "hinge", je.GroupL1Penalty(1.0), {}, "Hinge has a kink, and GroupL1Penalty"),

@@ -15,6 +15,7 @@ from oracles import CONVEX_LOSSES, Reference, sample
 
 import jaxerm as je
 
+pytestmark = pytest.mark.xla
 REGULARIZERS = {
     "l2": je.L2Penalty,
     "l2_ball": lambda t: je.L2Ball(0.1 / t**0.5),

@@ -13,6 +13,7 @@ from scipy.special import expit
 
 import jaxerm as je
 
+pytestmark = pytest.mark.xla
 X, Y, _ = sample(n=60)
 SIZE = 50
 SHARED_STEPS = je.solvers.Spectral.default_steps - je.solvers.Newton.default_steps

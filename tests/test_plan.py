@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax
 import numpy as np
 import optax
 import pytest
@@ -9,11 +10,11 @@ import pytest
 import jaxerm as je
 from jaxerm._designs import Summation
 from jaxerm._fitting import Traits, read_call
-from jaxerm._fitting.arguments import call_for
 from jaxerm._fitting.derivative_plan import derivative_plans
 from jaxerm._fitting.plan import Path, plan
 from jaxerm._runtime.machine import CPU, GPU, TPU
 
+pytestmark = pytest.mark.xla
 BIG_CPU = dataclasses.replace(CPU, memory=2**36)
 RIDGE, RIDGES = je.L2Penalty(0.1), je.L2Penalty(np.logspace(0, -4, 256))
 FREE = ["MinimumNorm", "Separation"]
@@ -21,8 +22,9 @@ FREE = ["MinimumNorm", "Separation"]
 
 def read(shape, loss, regularizer, dtype="f4", memory=2**34, **options):
     X, y = (np.broadcast_to(np.ones((), dtype), s) for s in (shape, shape[:-1]))
-    call = call_for(X, y, regularizer)
-    task, batch = read_call(call, X, y, loss, regularizer, memory=memory, **options)
+    batched = regularizer and any(jax.tree.leaves(regularizer.map_numbers(np.ndim)))
+    call = "fit_batch" if X.ndim == 3 else "sweep" if batched else "fit"
+    task, batch, *_ = read_call(call, X, y, loss, regularizer, memory=memory, **options)
     return Traits.of(task, batch), batch
 
 
@@ -173,7 +175,12 @@ def test_a_derivative_repeats_the_descent_only_if_the_fit_may_have_stopped_short
 @pytest.mark.parametrize(
     ("shape", "regularizer", "options", "expected"),
     [
-        ((500, 30), je.L2Penalty(np.ones(30)), {}, ["to 512 rows", "stage 1        DampedNewton"]),
+        (
+            (500, 30),
+            je.L2Penalty(1, weights=np.ones(30)),
+            {},
+            ["to 512 rows", "stage 1        DampedNewton"],
+        ),
         ((500, 30), RIDGES, {"intercept": True}, ["256 members on one design", "centred"]),
         ((500, 30), RIDGES, {"progress": True}, ["16 members on one design"]),
         ((9, 8, 30), je.L1Ball(1.0), {}, ["each with its own", "InteriorPoint", "Crossover"]),

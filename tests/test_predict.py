@@ -1,5 +1,6 @@
 """Sweeps of classes, counts and groups, and `jaxerm predict` on the runs that they store."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -36,7 +37,7 @@ def fit(frame, *options, command="sweep", **how):
 def predict(frame, *options, run="run", status=0, **how):
     if frame is not None:
         frame.to_csv("new", index=False, **how)
-    assert main(["predict", str(run), "new", "--out", "out.csv", *options]) == status
+    assert main(["predict", str(run), "new", "--out", "out.csv", "--overwrite", *options]) == status
     return None if status else pd.read_csv("out.csv")
 
 
@@ -98,6 +99,15 @@ def test_runs_of_the_first_release_serve_as_far_as_they_can(run, capsys):
     stored = je.io.restore(RELEASED / "certify.json").results
     wrong = (found.prediction != FRAME.cured)[stored["rows"]["holdout"]]
     assert wrong.mean() == pytest.approx(stored["holdout"].empirical_error)
+
+
+def test_a_first_release_run_names_a_category_that_has_no_coefficient(capsys):
+    document = json.loads((RELEASED / "certify.json").read_text())
+    results = document["results"]
+    results["coefficients"][results["data"]["features"].index("soil=sand")] = 0.0
+    Path("old.json").write_text(json.dumps(document))
+    predict(FRAME, run="old.json", status=1)
+    assert "never saw 'sand'" in capsys.readouterr().err
 
 
 def test_rows_of_words_alone_are_never_taken_for_titles():

@@ -115,7 +115,7 @@ def test_a_kink_is_smoothed_by_a_continuous_law():
     ("law", "regularizer"),
     [
         (GaussianClasses([0.8, 0.2, 0], COVARIANCE, 0.4, [0, -0.5, 0.1], 0.7), je.L2Penalty(0.05)),
-        (GaussianDesign([1.0, -1, 0.5], COVARIANCE), je.L2Penalty(np.array([0.3, 0.01, 0.1]))),
+        (GaussianDesign([1.0, -1, 0.5], COVARIANCE), je.L2Penalty(1, weights=[0.3, 0.01, 0.1])),
         (ShiftedSphere([0.6, 0, 0], 0.8, 0.1), je.L2Ball(1.5)),
         (Memorizer(3, 0.5), je.L2Penalty(0.1)),
     ],
@@ -193,15 +193,15 @@ def test_a_study_goes_on_where_the_formulas_do_not_apply(loss, regularizer, caus
 
 
 @pytest.mark.parametrize(
-    ("law", "regularizer"),
+    ("law", "regularizer", "cause"),
     [
-        (BiasedCoin(0.5), je.L2Ball(np.log(3))),  # The optimum lies just on the sphere.
-        (BiasedCoin(0.5, 0.0), je.L2Ball(1.0)),
-        (BiasedCoin(1.0), je.L2Ball(np.inf)),
+        (BiasedCoin(0.5), je.L2Ball(np.log(3)), "just on the sphere"),
+        (BiasedCoin(0.5, 0.0), je.L2Ball(1.0), "singular"),
+        (BiasedCoin(1.0), je.L2Ball(np.inf), "no minimiser"),
     ],
 )
-def test_a_degenerate_optimum_is_loud(law, regularizer):
-    with pytest.warns(je.ConvergenceWarning, match="predictions are NaN"):
+def test_a_degenerate_optimum_is_loud(law, regularizer, cause):
+    with pytest.warns(je.ConvergenceWarning, match=f"predictions are NaN, because [^.]*{cause}"):
         found = je.predict_excess_risk(law, "logistic", regularizer, [8])
     assert np.isnan(found.objective_excess) and not found.converged
 

@@ -48,7 +48,7 @@ def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format_version": 2', '"format_version": 99', "version 99.*upgrade"),
+        (f'"format_version": {FORMAT_VERSION}', '"format_version": 99', "version 99.*upgrade"),
         ("format_version", "other", "not a jaxerm results file"),
         ("L2Ball", "Popen", "holds a Popen"),
         ("radius", "size", "cannot be read"),
@@ -80,9 +80,40 @@ def test_the_kept_sample_of_each_format_version_loads(version):
     )
     table = study["proposition4"].to_frame()
     np.testing.assert_allclose(
-        table["bound"], 2 * study["proposition4"].G * (4, 1)[version - 1] / np.sqrt(table["n"])
+        table["bound"], 2 * study["proposition4"].G * (4, 1, 1)[version - 1] / np.sqrt(table["n"])
     )
     assert "Proposition 5" in str(study["proposition5"])
     assert sweep["path"].check().theta.shape == (len(sweep["regularizer"].lam), 2)
     assert sweep["cross_validation"].best == sweep["cross_validation"].loss.argmin()
     assert certify["holdout"].empirical_error < certify["holdout"].value
+
+
+@pytest.mark.parametrize("version", ["1", "2"])
+def test_the_fits_of_an_earlier_run_learn_their_loss_from_its_settings(version, tmp_path):
+    rows, document = np.eye(2), json.loads((SAMPLES / version / "sweep.json").read_text())
+
+    def restored(**settings):
+        changed = document | {"settings": document["settings"] | settings}
+        (tmp_path / "r.json").write_text(json.dumps(changed))
+        results = je.io.restore(tmp_path / "r.json").results
+        return results["path"], results["cross_validation"].fit
+
+    for fit in restored(loss="huber:1.5"):
+        np.testing.assert_allclose(fit.predict(rows), fit.theta + fit.intercept[..., None])
+    for fit in restored(loss="hinge"):
+        np.testing.assert_array_equal(fit.predict(rows), np.sign(fit.scores(rows)))
+    for fit in restored(loss="poisson", exposure="years"):
+        with pytest.raises(ValueError, match="offset="):
+            fit.predict(rows)
+    certified = je.io.restore(SAMPLES / version / "certify.json").results["fit"]
+    np.testing.assert_allclose(certified.predict_proba(np.eye(3)).sum(1), 1)
+
+
+@pytest.mark.parametrize("classes", [("no", "yes"), (False, True), (3, 7)])
+def test_a_restored_classifier_predicts_its_own_labels(classes, tmp_path):
+    X, y = np.array([[-2.0], [-1], [1], [2]]), np.repeat(classes, 2)
+    penalty = je.L2Penalty(0.1, weights=np.ones(1))
+    je.io.save(tmp_path / "r.json", (je.fit(X, y, "logistic", penalty), penalty))
+    fit, found = je.io.restore(tmp_path / "r.json").results
+    np.testing.assert_array_equal(fit.predict(X), y, strict=True)
+    np.testing.assert_array_equal(found.weights, [1])

@@ -17,7 +17,7 @@ import jaxerm as je
 from jaxerm._runtime.machine import TPU, assume
 from jaxerm._runtime.precision import with_float64
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.both_engines]
 
 
 @pytest.fixture(autouse=True)
@@ -46,14 +46,16 @@ def test_missing_value_codes_and_huge_entries(loss):
         assert fit.theta.dtype == fit.gap.dtype == np.float32
 
 
+@pytest.mark.xla
 def test_an_entry_beyond_float64_fails_with_a_true_gap():
     X, y = coded(-1e20, 1)
-    with pytest.warns(je.ConvergenceWarning, match="drop huge entries"):
+    with pytest.warns(je.ConvergenceWarning, match="Drop huge entries"):
         fit = je.fit(X, y, "logistic", je.L2Penalty(0.01), intercept=True)
     tame = Reference(np.maximum(X, -15), y, "logistic", je.L2Penalty(0.01), None, True)
     assert 0.1 < fit.objective - tame.optimum <= fit.gap
 
 
+@pytest.mark.xla
 def test_inside_jit_float64_is_an_option_that_the_failure_names():
     X, y = coded(-1e10, 12)
     designs = np.stack([X, np.maximum(X, -100)])
@@ -113,6 +115,7 @@ def test_a_median_regression_with_codes_in_float64():
         assert_allclose(objective, linprog(costs, A_eq=equations, b_eq=y, bounds=bounds).fun, 1e-8)
 
 
+@pytest.mark.xla
 def test_least_squares_on_columns_that_are_nearly_or_exactly_collinear():
     random = np.random.default_rng(0)
     levels = np.eye(4)[np.r_[3, random.integers(3, size=59)]]  # The last level has one row.

@@ -14,11 +14,11 @@ from sharding_checks import PENALTIES, X, Y
 import jaxerm as je
 from jaxerm._runtime.machine import CPU
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xla]
 
 
-@pytest.fixture(scope="module")
-def on_four(tmp_path_factory):
+@pytest.fixture(scope="module", params=["", "xla"], ids=["default", "xla"])
+def on_four(tmp_path_factory, request):
     """The number of devices is fixed when JAX starts, so this takes a new process."""
     path = tmp_path_factory.mktemp("sharding") / "results.npz"
     settings = {
@@ -26,14 +26,16 @@ def on_four(tmp_path_factory):
         "JAX_NUM_CPU_DEVICES": "4",
         "JAX_ENABLE_X64": "1",
         "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+        "JAXERM_ENGINE": request.param,
     }
     command = [sys.executable, "-W", "error", sharding_checks.__file__, path]
     subprocess.run(command, env=os.environ | settings, check=True, timeout=900)
     with np.load(path) as results:
-        return dict(results)
+        return dict(results, engine=request.param)
 
 
-def test_results_do_not_depend_on_the_number_of_devices(on_four):
+def test_results_do_not_depend_on_the_number_of_devices(on_four, monkeypatch):
+    monkeypatch.setenv("JAXERM_ENGINE", on_four["engine"])
     for name, value in sharding_checks.spread_calls().items():
         assert_allclose(on_four[name], value, rtol=1e-9, atol=1e-12, err_msg=name)
     assert_allclose(on_four["committed"], on_four["sweep"], atol=1e-12)

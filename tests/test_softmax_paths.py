@@ -12,7 +12,7 @@ import jaxerm as je
 from jaxerm._runtime.fusion import folded
 from jaxerm._runtime.machine import GPU, TPU, assume
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xla]
 
 X, Y, WEIGHTS = sample("softmax")
 LOSS, OPTIONS = je.losses.Softmax(3), {"weights": WEIGHTS, "intercept": True}
@@ -58,14 +58,6 @@ def test_counts_with_several_columns():
     X, Y, _ = sample("poisson", columns=3)
     path = je.sweep(X, Y, "poisson", je.L2Penalty(LAMS[:4] + 1e-3), intercept=True).check()
     Reference(X, Y, "poisson", je.L2Penalty(2e-3), intercept=True).check(path.member(0), 1e-9)
-
-
-def test_the_bootstrap_of_a_softmax_spreads_as_its_standard_errors_say():
-    X, y, _ = sample("softmax", n=400)
-    arguments = X, y, "softmax", je.L2Penalty(0.01)
-    fits = je.bootstrap(jax.random.key(0), *arguments, intercept=True).check()
-    errors = je.standard_errors(*arguments, robust=True, intercept=True)
-    assert_allclose(fits.theta.std(0), errors.stderr, rtol=0.25)
 
 
 @pytest.mark.filterwarnings("ignore::jaxerm.ConvergenceWarning")

@@ -141,6 +141,7 @@ def test_estimators_and_splitters_get_the_entries():
     assert_allclose(model.predict(BCOO.fromdense(X)), Ridge().fit(X, Y).predict(X), atol=1e-6)
 
 
+@pytest.mark.xla
 def test_the_plan_takes_dense_products_where_they_are_cheaper():
     def design(X, **options):
         return je.explain(X, np.ones(X.shape[0]), "logistic", je.L2Penalty(0.1), **options)
@@ -173,6 +174,7 @@ PAIRS = [
     ("name", "regularizer", "options"),
     [*PAIRS[:2], *(pytest.param(*pair, marks=slow) for pair in PAIRS[2:])],
 )
+@pytest.mark.both_engines
 def test_fits_agree_with_cvxpy(name, regularizer, options):
     X, y, weights = awkward(name)
     options |= {"weights": weights, "intercept": True}
@@ -232,6 +234,7 @@ def test_derivatives_agree_with_finite_differences(monkeypatch, name, kind, stre
 
 
 @slow
+@pytest.mark.both_engines
 def test_batches_and_folds_match_the_dense_ones():
     penalty, options = je.L2Penalty(np.logspace(0, -2, 4)), {"intercept": True}
     dense, found = (je.cross_validate(KEY, A, Y, "logistic", penalty, **options) for A in (X, S))
@@ -288,6 +291,7 @@ def test_a_sparse_population_is_the_dense_one():
 
 
 @slow
+@pytest.mark.both_engines
 def test_text_that_would_take_terabytes_dense_matches_scikit_learn():
     rng, n, d = np.random.default_rng(0), 200_000, 1_000_000
     words = np.minimum(rng.zipf(1.2, 4 * n), d) - 1

@@ -17,6 +17,7 @@ from jaxerm._fitting import driver
 from jaxerm._runtime import compilation
 from jaxerm._runtime.machine import assume, machine_of
 
+pytestmark = pytest.mark.xla
 STAGES = ["_some_stages"]
 
 

@@ -81,9 +81,10 @@ def test_unconverged_fits_are_counted_and_kept():
     options = {"solver": je.solvers.ProjectedGradient(), "max_steps": 0, "replicates": 8}
     # On [-1, 1] this loss differs from the hinge by 0.005 at most.
     loss = je.losses.SmoothedHinge(0.01)
-    with pytest.warns(je.ConvergenceWarning, match="8 of 8 fits did not converge"):
+    with pytest.warns(je.ConvergenceWarning, match="8 of 8 fits did not converge within"):
         study = je.excess_risk(KEY, BiasedCoin(0.5), loss, je.L2Ball(1.0), [1001], **options)
     assert study.failed[0] == 8 and study.excess[0] == pytest.approx(0.5, abs=0.01)
+    assert "Raise max_steps" in study.notes[0] and study.in_ball
     assert study.bound[0] < study.excess[0] < study.sharp_bound[0]
 
 
@@ -183,12 +184,17 @@ def test_a_grid_of_l1_strengths_is_labelled_by_them():
     assert grid.to_frame()["lam"].tolist() == [0.01, 1]
 
 
-def test_as_many_strengths_as_features_are_a_grid_only_as_a_column():
-    law, strengths = GaussianRegression([1.0, 0, 0]), np.array([0.1, 1, 10])
-    with pytest.warns(UserWarning, match=r"shape \(3, 1\)"):
-        assert je.predict_excess_risk(law, "square", je.L2Penalty(strengths), [9]).risk.shape == (
-            1,
-        )
-    grid = je.predict_excess_risk(law, "square", je.L2Penalty(strengths[:, None]), [9])
+@pytest.mark.parametrize("shape", [(3,), (3, 1)])
+def test_as_many_strengths_as_features_are_a_grid(shape):
+    law, strengths = GaussianRegression([1.0, 0, 0]), np.array([0.1, 10, 1])
+    grid = je.predict_excess_risk(law, "square", je.L2Penalty(strengths.reshape(shape)), [9])
     np.testing.assert_allclose(grid.optimum, (1 + strengths / (1 + strengths)) / 2)
     assert grid.quantile([0.5, 0.9]).shape == (2, 3, 1)
+
+
+def test_a_row_of_strengths_is_by_feature_and_shared_by_the_grid():
+    law, l1, l2 = Empirical(np.eye(2), [2.0, 2.0]), np.array([0.2, 0.5]), np.array([[1.0, 3.0]])
+    study = je.excess_risk(KEY, law, "square", je.ElasticNetPenalty(l1, l2), [8], bounds=False)
+    at_zero, gains = 2, (1 - l1[:, None]) ** 2 / (1 + 2 * l2)  # The features are orthogonal.
+    np.testing.assert_allclose(study.optimum, at_zero - gains.sum(1))
+    np.testing.assert_array_equal(study.grid, l1)

@@ -10,7 +10,7 @@ from oracles import sample
 
 import jaxerm as je
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.both_engines]
 
 X, Y, WEIGHTS = sample("square")
 PENALTIES = np.random.default_rng(0).permutation(np.logspace(1, -4, 50))

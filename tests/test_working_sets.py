@@ -14,6 +14,7 @@ from jaxerm._problem.nystrom import nystrom
 from jaxerm._runtime.machine import CPU, GPU, assume
 from jaxerm.solvers._accelerated_gradient import AcceleratedGradient
 
+pytestmark = pytest.mark.xla
 slow = pytest.mark.slow
 N, D = 40, 600
 X, Y, WEIGHTS = sample("square", N, D)

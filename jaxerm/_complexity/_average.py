@@ -13,9 +13,11 @@ from jaxerm._complexity._plan import SIGNS, Plan, make_plan
 from jaxerm._complexity._results import Complexity, LowerEstimate
 from jaxerm._core.arithmetic import norm, times
 from jaxerm._core.checks import finite, require
+from jaxerm._core.namespace import xp
+from jaxerm._core.nan_derivative import nan_unless, total
 from jaxerm._runtime.chunks import map_chunks
 from jaxerm._runtime.progress import in_parts
-from jaxerm.classes import FunctionClass, SupportClass
+from jaxerm.classes import Extent, FunctionClass, SupportClass
 from jaxerm.classes._signs import Mixed, Signs
 
 
@@ -80,46 +82,62 @@ def _moments(
         signs = draw(key, block * plan.block, plan.block, length, X.dtype, plan.cores)
         suprema = function_class._suprema(signs, prepared).astype(X.dtype) / len(X)
         suprema = jnp.where(valid, suprema.reshape(plan.block, -1), jnp.nan)
-        wanted = signs.numbers() < jnp.uint32(plan.draws)
-        count = wanted.sum(dtype=jnp.int32).astype(X.dtype)
-        mean = jnp.where(wanted[:, None], suprema, 0).sum(0) / count
-        return Moments(count, mean, norm(_deviations(suprema[:, -1], mean[-1], wanted)))
+        return block_moments(suprema, signs.numbers() < jnp.uint32(plan.draws))
 
     # A block is a batch already, and a batched scatter would copy X.
     return map_chunks(summarize_block, blocks, 1, plan.spread)
 
 
+def block_moments(suprema: Array, wanted: Any) -> Moments:
+    """Summarise the `wanted` rows of a block, which has a column for each restart."""
+    count = wanted.sum(dtype=jnp.int32).astype(suprema.dtype)
+    mean = xp.where(wanted[:, None], suprema, 0).sum(0) / count
+    return Moments(count, mean, norm(_deviations(suprema[:, -1], mean[-1], wanted)))
+
+
 def _deviations(values: Array, mean: Array, wanted: Any = True) -> Array:
     """Subtract the mean; an infinite complexity has no sampling error."""
-    return jnp.where(wanted & ~jnp.isinf(mean), values - mean, 0)
+    return xp.where(wanted & ~xp.isinf(mean), values - mean, 0)
 
 
 @functools.partial(jax.jit, static_argnames="plan")
 def _summarize(
     key: Array, function_class: FunctionClass, X: Array, y: Any, moments: Moments, plan: Plan
 ) -> Complexity | LowerEstimate:
+    source = total((function_class, X, y))
     _, function_class, X, y = _screen(function_class, X, y)
-    means = (moments.draws[:, None] / float(plan.draws) * moments.mean).sum(0)
-    value = means[-1]
-    between = jnp.sqrt(moments.draws) * _deviations(moments.mean[:, -1], value)
-    scatter = norm(jnp.concatenate([moments.scatter, between]))
-    if plan.signs == "all" or plan.draws == 1:
-        stderr = jnp.where(jnp.isnan(value), value, 0 if plan.signs == "all" else jnp.inf)
-    else:
-        stderr = scatter / math.sqrt(plan.draws * (plan.draws - 1))
-
+    means, value, stderr = mean_and_stderr(moments, plan, source)
     if not function_class.exact:
         above = _contraction(key, function_class, X, y, plan)
         above = jax.tree.map(lambda leaf: jnp.where(jnp.isnan(value), jnp.nan, leaf), above)
         return LowerEstimate(value, stderr, "lower", plan.draws, plan.signs, means, above)
+    extent = function_class.extent(X, y)
+    return as_complexity(value, stderr, extent, len(X), plan, function_class.symmetric)
+
+
+def mean_and_stderr(moments: Moments, plan: Plan, source: Any) -> tuple[Array, Array, Array]:
+    """Return the mean after each restart, the last of those, and its standard error."""
+    means = (moments.draws[:, None] / float(plan.draws) * moments.mean).sum(0)
+    value = nan_unless(~xp.isnan(means[-1]), means[-1], source)
+    between = xp.sqrt(moments.draws) * _deviations(moments.mean[:, -1], value)
+    scatter = norm(xp.concatenate([moments.scatter, between]))
+    if plan.signs == "all" or plan.draws == 1:
+        stderr = xp.where(xp.isnan(value), value, 0 if plan.signs == "all" else xp.inf)
+    else:
+        stderr = scatter / math.sqrt(plan.draws * (plan.draws - 1))
+    return means, value, stderr
+
+
+def as_complexity(
+    value: Array, stderr: Array, extent: Extent, n: int, plan: Plan, symmetric: bool
+) -> Complexity:
+    """Make the result for exact suprema."""
     kind = "exact" if plan.signs == "all" else "unbiased"
     sizes = {
-        name: jnp.where(jnp.isnan(value), jnp.nan, jnp.asarray(size, X.dtype) / len(X))
-        for name, size in function_class.extent(X, y)._asdict().items()
+        name: xp.where(xp.isnan(value), xp.nan, xp.asarray(size, value.dtype) / n)
+        for name, size in extent._asdict().items()
     }
-    return Complexity(
-        value, stderr, kind, plan.draws, plan.signs, **sizes, symmetric=function_class.symmetric
-    )
+    return Complexity(value, stderr, kind, plan.draws, plan.signs, **sizes, symmetric=symmetric)
 
 
 def _contraction(key: Array, function_class: FunctionClass, X: Array, y: Any, plan: Plan) -> Any:

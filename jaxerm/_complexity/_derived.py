@@ -17,13 +17,16 @@ from jaxerm._core.arithmetic import mean_and_stderr
 from jaxerm._core.checks import as_design, as_key, as_shaped, finite, is_traced, require, within
 from jaxerm._core.control import vary_together
 from jaxerm._core.module import Module, static
+from jaxerm._core.pathwise import refuse_derivative_through_jumps
 from jaxerm._runtime.chunks import map_members
-from jaxerm._runtime.machine import machine_of
+from jaxerm._runtime.machine import machine_of, refuse_oversized
 from jaxerm._runtime.progress import in_parts
 from jaxerm.classes import FunctionClass, Local
 from jaxerm.classes._local import second_moments
 
 _DRAWS_PER_SAMPLE = 128
+_KEPT_BYTES = 24
+"""What the key and the result of each replicate take."""
 _NEWTON_STEPS = 7
 
 
@@ -67,6 +70,9 @@ def expected_rademacher(
     0.5
     """
     key, n, replicates = as_key(key), as_size("n", n), as_size("replicates", replicates)
+    refuse_oversized(
+        f"An estimate from {replicates:,} replicates", replicates * _KEPT_BYTES, "Use fewer."
+    )
     if not callable(sample := getattr(distribution, "sample", None)):
         raise ValueError(
             f"distribution must have a method sample(key, n), unlike {distribution!r}."
@@ -79,20 +85,35 @@ def expected_rademacher(
         distribution = _Sampler(lambda key, n: sample(key, n))
     X, _ = jax.eval_shape(functools.partial(_sample, n=n), key, distribution)
     function_class = as_class(function_class, X.dtype)
+    refuse_derivative_through_jumps(
+        lambda key: function_class._seen(*_sample(key, distribution, n)),
+        f"the distribution, as {type(function_class).__name__} uses them,",
+        "Take finite differences.",
+    )
     if draws is None and signs != "all":
         draws = min(function_class.default_draws, _DRAWS_PER_SAMPLE)
     sample_bytes = 3 * X.size * X.dtype.itemsize
+    refuse_oversized(f"A sample of {n:,} rows", sample_bytes, "Use a smaller n.")
     memory = machine_of().budget(memory, 2 * sample_bytes)
     plan = make_plan(
         function_class, X, signs=check_signs(signs), draws=draws, memory=memory // 2, spread=False
     )
+    keys = jax.random.split(key, replicates)
     by_sample = in_parts(
         lambda keys: _on_samples(keys, function_class, distribution, n, plan, sample_bytes, memory),
-        jax.random.split(key, replicates),
+        keys,
         progress=progress,
         label="samples",
     )
     value, stderr = mean_and_stderr(by_sample)
+    if not is_traced(value) and jnp.isnan(value):
+        # A sample that is at fault gives the better message.
+        for_data = jax.random.split(keys[jnp.isnan(by_sample).argmax()])[0]
+        X, y = _sample(for_data, distribution, n)
+        require(
+            [finite("the X of a sample", X), finite("the y of a sample", 0 if y is None else y)]
+        )
+        require(function_class.data_requirements(X, y))
     refuse_nan(value, function_class)
     kind = "unbiased" if function_class.exact else "lower"
     return ExpectedComplexity(value, stderr, kind, plan.draws, plan.signs, by_sample)

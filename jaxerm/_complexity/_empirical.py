@@ -8,6 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxerm._complexity._average import estimate
+from jaxerm._complexity._eager import estimate_eagerly
 from jaxerm._complexity._plan import make_plan
 from jaxerm._core.checks import (
     as_design,
@@ -20,7 +21,7 @@ from jaxerm._core.checks import (
 )
 from jaxerm._core.names import check_rows
 from jaxerm._designs import as_matrix
-from jaxerm.classes import FunctionClass
+from jaxerm.classes import FunctionClass, Kernel, Parametric
 
 _estimate_at_once = jax.jit(estimate, static_argnames="plan")
 
@@ -129,10 +130,11 @@ def _measure(
         require([finite("y", y)])
     require(function_class.data_requirements(X, y))
     plan = make_plan(function_class, X, signs=signs, draws=draws, memory=memory, progress=progress)
-    if not progress:
-        result = _estimate_at_once(key, function_class, X, y, plan)
-    else:
+    result: Any
+    if progress:
         result = estimate(key, function_class, X, y, plan, progress)
+    elif y is not None or (result := estimate_eagerly(key, function_class, X, plan)) is None:
+        result = _estimate_at_once(key, function_class, X, y, plan)
 
     # A bad entry of X makes the value NaN, so X is searched only then, or if the value is unknown.
     if not is_traced(X) and (is_traced(result.value) or np.isnan(np.asarray(result.value))):
@@ -143,9 +145,15 @@ def _measure(
 
 def refuse_nan(value: Array, function_class: FunctionClass) -> None:
     """Raise for a concrete NaN that no check of the arguments has explained."""
-    if not is_traced(value) and np.isnan(np.asarray(value)):
-        raise ValueError(
-            f"{type(function_class).__name__} gave a supremum of NaN. Either the numbers overflow "
-            f"{value.dtype}, so rescale X; or a function or distribution that you supplied gives "
-            "NaN or labels that the loss cannot take; or a kernel is not positive semidefinite."
-        )
+    if is_traced(value) or not np.isnan(np.asarray(value)):
+        return
+    name = type(function_class).__name__
+    if isinstance(function_class, Kernel):
+        cause = "The kernel must be finite and positive semidefinite on these rows."
+    elif isinstance(function_class, Parametric) or not type(function_class).__module__.startswith(
+        "jaxerm."
+    ):
+        cause = "The function that defines the class must be finite on these rows."
+    else:
+        cause = f"The sums overflow {value.dtype}, so rescale X."
+    raise ValueError(f"{name} gave a supremum of NaN. {cause}")

@@ -4,12 +4,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxerm._core.module import Module
+from jaxerm._core.namespace import numpy_version, stop_gradient, xp
 
 
+@numpy_version(np.matmul)
 def matmul(a: Any, b: Any) -> Array:
     """Multiply at full precision: the default is TF32 on GPUs and bfloat16 on TPUs."""
     if isinstance(a, Module) or isinstance(b, Module):  # A sparse matrix.
@@ -19,7 +22,7 @@ def matmul(a: Any, b: Any) -> Array:
 
 def as_float(value: ArrayLike) -> Array:
     """Convert to an array, promoting integers and booleans to the default float."""
-    return jnp.asarray(value, jnp.result_type(jnp.asarray(value), float))
+    return xp.asarray(value, xp.result_type(xp.asarray(value), 1.0))
 
 
 def epsilon(like: Array) -> float:
@@ -29,12 +32,12 @@ def epsilon(like: Array) -> float:
 
 def divide(a: ArrayLike, b: ArrayLike, otherwise: ArrayLike = 0.0) -> Array:
     """Return a/b, or `otherwise` where b is zero, with finite gradients."""
-    return jnp.where(b == 0, otherwise, a / jnp.where(b == 0, 1, b))
+    return xp.where(b == 0, otherwise, a / xp.where(b == 0, 1, b))
 
 
 def times(factor: ArrayLike, value: ArrayLike) -> Array:
     """Multiply with the convention inf * 0 = 0."""
-    return jnp.where(jnp.isinf(factor) & (value == 0), 0, factor) * value
+    return xp.where(xp.isinf(factor) & (value == 0), 0, factor) * value
 
 
 def scaled(constant: Any, values: Any) -> Any:
@@ -44,22 +47,22 @@ def scaled(constant: Any, values: Any) -> Any:
 
 def safe_sqrt(value: ArrayLike) -> Array:
     """Take a square root whose derivative at 0 is 0, not infinite."""
-    return jnp.where(value == 0, 0, jnp.sqrt(jnp.where(value == 0, 1, value)))
+    return xp.where(value == 0, 0, xp.sqrt(xp.where(value == 0, 1, value)))
 
 
 def norm(v: Array, p: float = 2, axis: int = -1) -> Array:
     """Compute the lp norm along an axis, without overflow and with gradient 0 at 0."""
-    size = jnp.sign(v) * v
+    size = xp.sign(v) * v
     if p == 1:
         return size.sum(axis)
     largest = size.max(axis, keepdims=True)
-    if p == jnp.inf:
+    if p == xp.inf:
         return largest.squeeze(axis)
-    unit = lax.stop_gradient(jnp.where(largest == 0, 1, largest))
+    unit = stop_gradient(xp.where(largest == 0, 1, largest))
     if p == 2:
-        return unit.squeeze(axis) * safe_sqrt(jnp.square(v / unit).sum(axis))
-    total = jnp.where(v == 0, 0, jnp.where(v == 0, 1, size / unit) ** p).sum(axis)
-    return unit.squeeze(axis) * jnp.where(total == 0, 0, jnp.where(total == 0, 1, total) ** (1 / p))
+        return unit.squeeze(axis) * safe_sqrt(xp.square(v / unit).sum(axis))
+    total = xp.where(v == 0, 0, xp.where(v == 0, 1, size / unit) ** p).sum(axis)
+    return unit.squeeze(axis) * xp.where(total == 0, 0, xp.where(total == 0, 1, total) ** (1 / p))
 
 
 @jax.jit

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxerm._core.caller import warn
 from jaxerm._core.names import Names, is_pandas
 
 DENSE_LIMIT = 2**31
@@ -157,8 +156,9 @@ def _first_fault(value: Any, name: str) -> str | None:
                 entry += f" ({', '.join(f'{a} {index.tolist()[k]!r}' for a, index, k in axes)})"
             remedy = "Convert it to a number."
             if isinstance(cell, str):
-                remedy = "Encode text as numbers: features by pandas.get_dummies, labels by "
-                remedy += "`y == positive_label`."
+                remedy = "Encode text as numbers, as by pandas.get_dummies."
+                if name == "y":
+                    remedy = "Text labels need a loss for classes, and to score them a Fit."
             elif repr(cell) in ("<NA>", "NaT"):
                 remedy = "Drop or fill in missing values, as by .dropna() or .fillna()."
             return f", but {entry} is {cell!r}. {remedy}"
@@ -166,7 +166,7 @@ def _first_fault(value: Any, name: str) -> str | None:
 
 
 def check_rounding(name: str, exact: Any, rounded: Any, axis: int, names: Names | None) -> None:
-    """Warn where an offset leaves float32 no digits for the variation along the rows' `axis`.
+    """Refuse data whose offset leaves float32 no digits for the variation along the rows' `axis`.
 
     `axis` is -1 for targets, and -2 for a design, whose columns may have `names`.
     """
@@ -179,7 +179,7 @@ def check_rounding(name: str, exact: Any, rounded: Any, axis: int, names: Names 
     place = np.argwhere(lost)[0, -1]
     column = "" if axis == -1 else f" in column {names[place] if names else int(place)!r}"
     remedy = "make X float64" if jax.config.values["jax_enable_x64"] else "set JAX_ENABLE_X64=1"
-    warn(
+    raise ValueError(
         f"Rounding {name} to float32 wipes out the variation{column}. Subtract its offset first, "
         f"or {remedy}."
     )

@@ -1,6 +1,7 @@
 """Input checks. Concrete bad values raise; traced ones come back as a flag."""
 
 import functools
+import itertools
 import numbers
 import operator
 from collections.abc import Iterable
@@ -21,7 +22,7 @@ AnyModule = TypeVar("AnyModule", bound=Module)
 
 def is_traced(*trees: Any) -> bool:
     """Tell whether any leaf is being traced by `jit`, `vmap`, `grad` or the like."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+    return any(map(isinstance, jax.tree_util.tree_leaves(trees), itertools.repeat(jax.core.Tracer)))
 
 
 def is_staged(*trees: Any) -> bool:
@@ -40,7 +41,7 @@ def require(requirements: Iterable[Requirement]) -> Any:
     for name, value, holds, wanted in requirements:
         if is_traced(holds):
             verdicts.append(jnp.all(holds))
-        elif not np.all(np.asarray(holds)):
+        elif not np.asarray(holds).all():
             place = tuple(int(i) for i in np.argwhere(~np.asarray(holds))[0])
             if value is None or is_traced(value):
                 raise ValueError(f"{name} must be {wanted}.")
@@ -88,24 +89,17 @@ def weight_requirements(weights: Any) -> list[Requirement]:
 def label_requirement(y: Any) -> Requirement:
     """Require labels coded as -1/+1, 0/1 or booleans, with one coding along the last axis."""
     y = _for_checking(y)
-    xp = namespace(y)
-    # One sum of floats compiles several times faster than two reductions of booleans.
-    strays = xp.stack([(y != 1) & (y != -1), (y != 1) & (y != 0)]).astype("f4").sum(-1)
+    is_other = y != 1
+    strays = namespace(y).stack([is_other & (y != -1), is_other & (y != 0)])
+    # One sum of floats compiles several times faster than a reduction of booleans.
+    strays = strays.astype("f4").sum(-1) if is_traced(y) else strays.any(-1)
     holds = (strays[0] == 0) | (strays[1] == 0)
     if not is_traced(holds) and not holds.all():
         found = np.unique(y[~holds][0] if y.ndim > 1 else y)
         listed = ", ".join(f"{label:g}" for label in found[:6]) + ", ..." * (len(found) > 6)
-        remedy = "Pass `y == positive_label`, or use a regression loss."
-        if not np.isfinite(found).all():
-            remedy = f"Drop the rows with no label, such as {np.argwhere(~np.isfinite(y))[0, -1]}."
-        elif len(found) > 2 and not np.any(found % 1):
-            remedy += (
-                f" For all {len(found)} classes use the 'softmax' loss or, each against the rest, "
-                "jaxerm.estimators.ERMClassifier."
-            )
         raise ValueError(
-            f"y must hold the labels -1/+1, 0/1 or booleans for a margin loss, but it holds "
-            f"{listed}. {remedy}"
+            f"y must hold the labels -1/+1, 0/1 or booleans here, but it holds {listed}. Pass "
+            "`y == positive_label`."
         )
     return Requirement("y", y, holds, "labels")
 
@@ -139,10 +133,13 @@ def as_key(key: Any) -> Array:
     return key
 
 
-def as_design(X: Any, name: str = "X", ndim: int | tuple[int, ...] | None = 2) -> Array:
+def as_design(
+    X: Any, name: str = "X", ndim: int | tuple[int, ...] | None = 2, *, to_score: bool = False
+) -> Array:
     """Convert to a non-empty float32 or float64 array whose last two axes are rows and columns.
 
-    With `ndim=None` it may have any batch axes. Frames in a list take the first one's order.
+    With `ndim=None` it may have any batch axes. Frames in a list take the first one's order. Rows
+    that are only `to_score` need not differ from each other after rounding.
     """
     names, given = names_of(X), X
     X = to_exact_array(by_name(X, names, name, f"{name}[0]"), name)
@@ -155,7 +152,8 @@ def as_design(X: Any, name: str = "X", ndim: int | tuple[int, ...] | None = 2) -
         raise ValueError(f"{name} is empty: it has shape {X.shape}.")
     check_categories(given, name)
     rounded = cast(X, design_dtype(X.dtype))
-    check_rounding(name, X, rounded, -2, names)
+    if not to_score:
+        check_rounding(name, X, rounded, -2, names)
     return rounded
 
 
@@ -175,13 +173,16 @@ def as_targets(y: Any, X: Any) -> Array:
 
 def as_shaped(value: Any, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     """Convert to an array of exactly this shape, so that nothing broadcasts by accident."""
-    value = to_array(value, name)
+    check_shape(value := to_array(value, name), name, shape)
+    return cast(value, dtype)
+
+
+def check_shape(value: Any, name: str, shape: tuple[int, ...]) -> None:
     if value.shape != shape:
         hint = f" Pass {name}.reshape{shape}." if value.size == np.prod(shape) else ""
         raise ValueError(
             f"{name} must have shape {shape} to match X, but has shape {value.shape}.{hint}"
         )
-    return cast(value, dtype)
 
 
 def cast(value: Any, dtype: DTypeLike) -> Any:

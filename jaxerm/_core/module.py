@@ -44,6 +44,11 @@ class Module:
         """
         return ()
 
+    @property
+    def _runs_in_numpy(self) -> bool:
+        """Whether formulas may use it in NumPy. A user's subclass is written against JAX."""
+        return type(self).__module__.startswith("jaxerm.")
+
     def replace(self, **fields: Any) -> Self:
         """Return a copy with the given fields changed."""
         return dataclasses.replace(self, **fields)  # type: ignore[type-var]

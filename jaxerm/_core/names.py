@@ -3,12 +3,10 @@
 import contextlib
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-
-from jaxerm._core.caller import warn
 
 Names = tuple[Any, ...]
 
@@ -98,13 +96,9 @@ def _order(found: Names, wanted: Names, name: str, owner: str, kind: str) -> np.
     places, known = {feature: k for k, feature in enumerate(found)}, set(wanted)
     if places.keys() == known and len(found) == len(wanted) == len(known):
         return np.array([places[feature] for feature in wanted])
-    unrelated, unnamed = known.isdisjoint(found), are_positions(found) or are_positions(wanted)
-    if unrelated and unnamed:
+    if known.isdisjoint(found) and (are_positions(found) or are_positions(wanted)):
         return None
     both = f"{name} names the {kind} {listed(found)}, but {owner} has {listed(wanted)}."
-    if len(found) == len(wanted) and (unrelated or unnamed):
-        warn(f"{both} They are matched by position. Rename them, or pass an array, if that is so.")
-        return None
     missing = [feature for feature in wanted if feature not in places]
     extra = [feature for feature in found if feature not in known]
     faults = [f" Missing: {listed(missing)}."] * bool(missing)
@@ -115,45 +109,32 @@ def _order(found: Names, wanted: Names, name: str, owner: str, kind: str) -> np.
     )
 
 
-def check_rows(X: Any, **vectors: Any) -> None:
-    """Warn if X and the vectors with an entry for each row differ in their pandas index.
+def check_rows(X: Any, by_member: Collection[str] = (), **vectors: Any) -> None:
+    """Require X and the arguments with an entry for each row to have the same pandas index.
 
-    In a batch, X is a list of frames, and a vector is a list of Series or a frame of such rows.
-    A frame as long as a single X has a column for each output.
+    A frame has the rows as its index, unless it is named in `by_member`: then it has a row for each
+    member of a batch, and the rows as its columns. A list has an object for each member.
     """
-
-    length = next((len(part) for part in pandas_parts(X)), None)
-    length = length or next(
-        (len(v) for v in vectors.values() if is_pandas(v) and v.ndim == 1), None
-    )
-
-    def index(value: Any, is_design: bool) -> Any:
-        if not is_pandas(value):
-            return None
-        by_output = value.shape[1:] == (1,) or (len(value) == length != value.shape[-1])
-        return value.axes[0 if is_design or by_output else -1]
-
     arguments = {"X": X, **vectors}
-    batched = {
+    lists = {
         name: value
         for name, value in arguments.items()
         if isinstance(value, list | tuple)
-        and any(p.ndim > (name == "X") for p in pandas_parts(value))
+        and any(part.ndim > (name == "X") for part in pandas_parts(value))
     }
-    for k in range(min(map(len, batched.values()), default=1)):
-        indexes = {
-            f"{name}[{k}]" if name in batched else name: index(
-                value[k] if name in batched else value, name == "X"
-            )
-            for name, value in arguments.items()
-        }
-        if not check_indexes("rows", indexes):
-            return
+    for k in range(min(map(len, lists.values()), default=1)):
+        indexes = {}
+        for name, value in arguments.items():
+            if name in lists and is_pandas(value[k]):
+                indexes[f"{name}[{k}]"] = value[k].index
+            elif is_pandas(value):
+                indexes[name] = value.axes[-1 if name in by_member else 0]
+        check_indexes("rows", indexes)
 
 
-def check_indexes(paired: str, indexes: Mapping[str, Any]) -> bool:
-    """Warn once if pandas indexes of one length differ, and tell whether they all agree."""
-    given = [(name, index) for name, index in indexes.items() if index is not None]
+def check_indexes(paired: str, indexes: Mapping[str, Any]) -> None:
+    """Require pandas indexes to agree. One of another length is left to the checks of shapes."""
+    given = list(indexes.items())
     for name, index in given[1:]:
         owner, first = given[0]
         if len(index) != len(first) or index.equals(first):
@@ -161,17 +142,15 @@ def check_indexes(paired: str, indexes: Mapping[str, Any]) -> bool:
         pairs = enumerate(zip(map(_plain, index), map(_plain, first), strict=True))
         for k, (found, wanted) in pairs:
             if found != wanted:
-                warn(
+                raise ValueError(
                     f"The index of {name} differs from that of {owner}: at position {k} it has "
-                    f"{found!r}, not {wanted!r}. The {paired} are paired by position. Align them "
-                    "with .loc or .reindex, or pass .to_numpy() if the positions are right."
+                    f"{found!r}, not {wanted!r}. Align the {paired} with .loc or .reindex, or pass "
+                    ".to_numpy() to pair them by position."
                 )
-                return False
-    return True
 
 
 def check_categories(X: Any, name: str = "X") -> None:
-    """Warn of categorical columns, whose codes would be taken for quantities."""
+    """Refuse categorical columns, whose codes would be taken for quantities."""
     coded = {
         column: None
         for frame in pandas_parts(X)
@@ -180,8 +159,7 @@ def check_categories(X: Any, name: str = "X") -> None:
         if dtype.name == "category" and not set(dtype.categories) <= {0, 1}
     }
     if coded:
-        warn(
-            f"{name} has categorical columns, {listed(list(coded))}, whose values are taken as "
-            "numbers with one slope for each column. Encode them with pandas.get_dummies, or "
-            "convert them with .astype(float) if they are quantities."
+        raise ValueError(
+            f"{name} has categorical columns, {listed(list(coded))}. Encode them with "
+            "pandas.get_dummies, or convert them with .astype(float) if they are quantities."
         )

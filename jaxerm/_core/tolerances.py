@@ -47,6 +47,9 @@ NULL_UNITS = 8
 LEAST_ENTRY = 2.0**-35
 """That test cannot see entries this far below their column's largest, and so is void there."""
 
+FEASIBLE_UNITS = 64
+"""Given coefficients meet a constraint if moving each by this many ε of its size would do so."""
+
 # What counts as converged.
 
 ROUNDING_SHARE, ROUNDING_SHARE_UNITS = 2.0**-10, 2**13

@@ -8,12 +8,16 @@ from jax import Array, lax
 
 from jaxerm._core.arithmetic import divide, norm, safe_sqrt
 from jaxerm._core.arrays import check_dense_size
+from jaxerm._core.namespace import xp
+from jaxerm._designs.compressed import Compressed
 from jaxerm._designs.pieces import Pieces
 from jaxerm._designs.sparse_matrix import Matrix, SparseMatrix
 
 
 def stored_entries(X: Matrix) -> int:
     """Count the numbers that a product with one matrix reads."""
+    if isinstance(X, Compressed):
+        return X.entries.size
     if not isinstance(X, SparseMatrix):
         return X.shape[-2] * X.shape[-1]
     return max(X._rows.values.size, X._columns.values.size) + X._full.size
@@ -45,7 +49,7 @@ def _lengths(lines: Pieces, size: int) -> Array:
 def with_ones(X: Matrix) -> Any:
     """Append a column of ones."""
     if not isinstance(X, SparseMatrix):
-        return lax.pad(X, jnp.ones((), X.dtype), [(0, 0, 0), (0, 1, 0)])
+        return xp.pad(X, ((0, 0), (0, 1)), constant_values=1)
     d = X.shape[1]  # The pieces that only fill up now add their zeros to this column.
     columns, places = X._columns.replace(count=d + 1), jnp.append(X._places, jnp.int32(d))
     return X.replace(_columns=columns, _full=with_ones(X._full), _places=places)
@@ -71,3 +75,13 @@ def equal_rows(X: Matrix) -> np.ndarray:
         X = np.column_stack([X._full, rest])  # type: ignore[assignment]
     rows = np.ascontiguousarray(np.asarray(X) + 0)  # The sum turns -0.0 into 0.0.
     return np.unique(rows.view(f"V{rows[0].nbytes}"), return_inverse=True)[1].ravel()
+
+
+def zero_columns(X: Matrix, held: Any) -> Matrix:
+    """Multiply the marked columns by zero. An entry that is not finite stays so."""
+    kept = xp.logical_not(held).astype(X.dtype)
+    if not isinstance(X, SparseMatrix):
+        return X * kept
+    rows = X._rows.replace(values=X._rows.values * kept[X._rows.indices])
+    columns = X._columns.map(xp.multiply, kept)
+    return X.replace(_rows=rows, _columns=columns, _full=X._full * kept[X._places])

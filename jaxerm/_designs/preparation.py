@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxerm._core.arithmetic import epsilon, matmul, norm
+from jaxerm._core.namespace import numpy_version, stop_gradient, xp
 from jaxerm._designs.base import Design
 from jaxerm._designs.dense import Dense
 from jaxerm._designs.form import Form
@@ -25,6 +26,7 @@ Householder QR itself moves a row by about as much, so no more is lost by saying
 """
 _SAMPLED_ROWS = 32
 _CENTRAL_SHARES = 3 / 8, 5 / 8
+_argmax = numpy_version(lambda values, axis, dtype: values.argmax(axis))(lax.argmax)
 
 
 def prepare(
@@ -95,22 +97,32 @@ def _orthonormalize(rows: Array, weights: Array, machine: Machine) -> tuple[Arra
     return jnp.where(noise.all(0), 0, basis), jnp.where(noise, 0, matrix)
 
 
+def centred_with_ones(X: Matrix, weights: Array) -> tuple[Matrix, Array]:
+    """Return [X - centre, 1] and the centre, which is zero for the columns stored sparsely."""
+    if not isinstance(X, SparseMatrix):
+        centre = centre_of(stop_gradient(X), weights)
+        return with_ones(X - centre), centre
+    own = centre_of(stop_gradient(X._full), weights)
+    centre = jnp.zeros(X.shape[1], X.dtype).at[X._places].set(own)
+    return with_ones(X.replace(_full=X._full - own)), centre
+
+
 def centre_of(values: Array, weights: Array) -> Array:
     """Return the mean over the rows, held between two central quantiles of a few of them.
 
     Any point amid the data serves. A mean that outliers made would round the other rows away, and
     one that is itself rounded would leave a trace of a constant.
     """
-    n, weights = len(values), lax.stop_gradient(weights)
+    n, weights = len(values), stop_gradient(weights)
     stride = -(-n // _SAMPLED_ROWS)
     if weights.ndim:
-        blocks = jnp.pad(weights, (0, -n % stride)).reshape(-1, stride)
-        chosen = lax.argmax(blocks, 1, jnp.int32) + np.arange(0, n, stride, dtype=np.int32)
-        few, counts = values[chosen], jnp.sign(blocks.max(1))
+        blocks = xp.pad(weights, (0, -n % stride)).reshape(-1, stride)
+        chosen = _argmax(blocks, 1, np.int32) + np.arange(0, n, stride, dtype=np.int32)
+        few, counts = values[chosen], xp.sign(blocks.max(1))
     else:
         few = values[::stride]
-        counts = jnp.ones(len(few), values.dtype)
+        counts = xp.ones(len(few), values.dtype)
     counts = counts.reshape(-1, *[1] * (values.ndim - 1))
-    ranks = jnp.sum(counts[:, None] * (few[:, None] <= few), 0)
-    low, high = (jnp.where(ranks >= q * counts.sum(), few, jnp.inf).min(0) for q in _CENTRAL_SHARES)
-    return jnp.clip(matmul(jnp.broadcast_to(weights, n), values), low, high)
+    ranks = xp.sum(counts[:, None] * (few[:, None] <= few), 0)
+    low, high = (xp.where(ranks >= q * counts.sum(), few, xp.inf).min(0) for q in _CENTRAL_SHARES)
+    return xp.clip(matmul(xp.broadcast_to(weights, n), values), low, high)

@@ -1,6 +1,7 @@
 """From a user's X, dense or sparse, to an array or a `SparseMatrix`."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,12 +10,15 @@ import numpy as np
 from jaxerm._core.arrays import cheaper_dense, check_rounding, dense_limit, is_sparse, to_scipy
 from jaxerm._core.checks import as_design, cast, design_dtype
 from jaxerm._core.names import names_of
+from jaxerm._designs.compressed import Compressed
 from jaxerm._designs.pieces import Pieces
 from jaxerm._designs.sparse_matrix import Matrix, SparseMatrix
-from jaxerm._runtime.machine import machine_of
+from jaxerm._runtime.machine import machine_of, refuse_oversized
 
 _COPIES = 8
 """The budget must hold the dense array so many times, since a fit copies it and may widen it."""
+_LINE_BYTES = 32
+"""What laying a sparse matrix out takes for each row and column, even an empty one."""
 
 
 def sparse(X: Any) -> SparseMatrix:
@@ -37,6 +41,7 @@ def sparse(X: Any) -> SparseMatrix:
             "A SparseMatrix has no column names, so fits could not match this frame's columns. "
             "Pass X.to_numpy() or X.sparse.to_coo(), with the columns in the order that you need."
         )
+    _refuse_many_lines(X)
     exact = to_scipy(X, "X")
     (n, d), dtype = exact.shape, design_dtype(exact.dtype)
     with np.errstate(over="ignore"):  # An overflow is reported as an infinite entry.
@@ -54,6 +59,31 @@ def sparse(X: Any) -> SparseMatrix:
         by_rows = jax.device_put(Pieces.of(rows))
         rows = rows.tocsc()
         return SparseMatrix(by_rows, *jax.device_put((Pieces.of(rows), full, places)))
+
+
+def compressed(X: Any) -> Compressed:
+    """Take a SciPy CSR or CSC matrix in canonical form with no copy, and convert any other."""
+    _refuse_many_lines(X)
+    is_plain = X.format in ("csr", "csc") and X.dtype.kind != "c" and min(X.shape) > 0
+    if is_plain := is_plain and max(X.shape) < 2**31 - 1:
+        # The check may rebind the arrays, so it gets a matrix of its own around them.
+        (X := type(X)((X.data, X.indices, X.indptr), X.shape)).check_format()
+    X = X if is_plain and X.has_canonical_format else to_scipy(X, "X")
+    dtype = design_dtype(X.dtype)
+    entries = X.data.astype(dtype if np.can_cast(X.dtype, dtype) else np.float64, copy=False)
+    if X.nnz and not max(entries.max(), -entries.min()) <= np.finfo(dtype).max:
+        with np.errstate(over="ignore"):
+            _check_finite(X.tocsr().astype(dtype))
+    rest = np.empty((X.shape[0], 0), entries.dtype), np.empty(0, np.int32)
+    return Compressed(entries, X.indices, X.indptr, *rest, X.shape, dtype, X.format == "csr")
+
+
+def _refuse_many_lines(X: Any) -> None:
+    refuse_oversized(
+        f"The rows and columns of an X of shape {np.shape(X)}",
+        _LINE_BYTES * sum(np.shape(X)),
+        "Drop the empty ones, as by numbering the columns that occur from 0.",
+    )
 
 
 def on_host(X: Any) -> Any:
@@ -82,20 +112,27 @@ def _check_finite(rows: Any) -> None:
 
 
 def as_matrix(
-    X: Any, ndim: int | tuple[int, ...] | None = 2, *, memory: Any = None, longest_side: int = 0
+    X: Any,
+    ndim: int | tuple[int, ...] | None = 2,
+    *,
+    memory: Any = None,
+    longest_side: int = 0,
+    to_score: bool = False,
+    keep: Callable[[Any], Any] = sparse,
 ) -> Matrix:
     """Read X as `as_design` does, but leave a sparse one sparse unless a dense one is cheaper.
 
-    It also counts as cheaper if it has at most `longest_side` rows or columns.
+    It also counts as cheaper if it has at most `longest_side` rows or columns. `keep` makes the
+    sparse form from a SciPy matrix.
     """
     if isinstance(X, SparseMatrix):
         return sparse(X)
     if isinstance(X, list | tuple) and any(map(is_sparse, X)):
         raise ValueError("A sparse X must be one matrix, which all members of a batch share.")
     if not is_sparse(X) or X.ndim != 2:
-        return as_design(X, ndim=ndim)
+        return as_design(X, ndim=ndim, to_score=to_score)
     X = on_host(X)
     cheaper = cheaper_dense(X.shape, X.nnz) or min(X.shape) <= longest_side
     room = min(dense_limit(), machine_of().budget(memory) / _COPIES)
     fits = math.prod(X.shape) * max(X.dtype.itemsize, 4) <= room
-    return as_design(X, ndim=ndim) if cheaper and fits else sparse(X)
+    return as_design(X, ndim=ndim, to_score=to_score) if cheaper and fits else keep(X)

@@ -30,6 +30,7 @@ class SparseMatrix(Module):
     """Which columns those are."""
 
     ndim = 2
+    _runs_in_numpy = False
     __array_ufunc__ = None  # So NumPy leaves `array @ matrix` to this class.
 
     @property

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any
 
-from jaxerm._core.caller import warn
 from jaxerm._core.module import Module
 from jaxerm._core.names import (
     Names,
@@ -19,69 +18,60 @@ from jaxerm.regularizers import Regularizer
 
 
 def aligned(
-    call: str,
     X: Any,
     loss: Any,
-    regularizer: Any,
-    by_row: dict[str, Any],
+    regularizer: Regularizer,
     by_feature: dict[str, Any],
-) -> tuple[Any, list[Any]]:
+    by_member: dict[str, Any] | None,
+) -> tuple[Regularizer, list[Any]]:
     """Put the regularizer and the options `by_feature` in the order of X's columns.
 
-    Other mismatches get a warning.
+    `by_member` is None in a call on one problem. Otherwise it has the other arguments whose frames
+    have a row for each member, and a Series of strengths has one for each member too.
     """
-    groups = getattr(getattr(regularizer, "groups", None), "labels", None)
-    if isinstance(regularizer, Regularizer):
-        regularizer = regularizer._aligned(names_of(X))
-    names, numbers = names_of(X), _numbers(regularizer)
-    separable = getattr(regularizer, "separable", False)
-    strengths = {
-        name: value
-        for name, value in numbers.items()
-        if separable and _is_per_feature(call, value, names)
-    }
+    names, numbers = names_of(X), _pandas_numbers(regularizer)
+    grids = {k: v for k, v in numbers.items() if by_member is not None and _is_series(v)}
+    strengths = {k: v for k, v in numbers.items() if k not in grids and regularizer.separable}
+    vectors = {f"the penalty's {k}": a for k, a in regularizer._weight_fields().items()}
     if names is None:  # Nothing says which order is that of X, so they can only be compared.
-        given = {**strengths, "groups": groups, **by_feature}
+        groups = getattr(getattr(regularizer, "groups", None), "labels", None)
+        given = {**strengths, **vectors, "groups": groups, **by_feature}
         labelled = {name: pandas_parts(value) for name, value in given.items()}
         check_indexes("features", {name: p[0].axes[-1] for name, p in labelled.items() if p})
-    if call != "fit":
-        tables = {**strengths, "weights": by_row["weights"], "init": by_feature["init"]}
-        tables |= by_row if call == "fit_batch" else {}
-        vectors = {name: value for name, value in numbers.items() if name not in strengths}
+    if by_member is not None:
+        tables = {**strengths, **vectors, **by_feature, **by_member}
         members = {k: v.index for k, v in tables.items() if is_pandas(v) and v.ndim == 2}
-        members |= {k: v.index for k, v in (vectors | _numbers(loss)).items() if is_pandas(v)}
+        members |= {k: v.index for k, v in (grids | _pandas_numbers(loss)).items() if is_pandas(v)}
         _check_members(members, names)
-    if strengths:
-        regularizer = regularizer.replace(**{k: by_name(v, names, k) for k, v in strengths.items()})
+    # A frame of one column is a grid of scalars.
+    ordered = {
+        name: by_name(value, names, name)
+        for name, value in strengths.items()
+        if by_member is None or len(names_of(value) or ()) > 1
+    }
+    regularizer = regularizer._aligned(names).replace(**ordered)
     return regularizer, [by_name(value, names, name) for name, value in by_feature.items()]
 
 
-def _numbers(part: Any) -> dict[str, Any]:
-    """Return the fields of a loss or regularizer that hold pandas objects."""
-    fields = dataclasses.fields(part) if isinstance(part, Module) else ()  # type: ignore[arg-type]
-    own = (field.name for field in fields if field.name not in getattr(part, "_unbatched", ()))
-    values = {name: getattr(part, name) for name in own}
-    return {name: value for name, value in values.items() if pandas_parts(value)}
+def _is_series(value: Any) -> bool:
+    return is_pandas(value) and value.ndim == 1
 
 
-def _is_per_feature(call: str, value: Any, names: Names | None) -> bool:
-    """Tell whether the last axis of a strength is that of the features, as `read_batch` will."""
-    length = len(pandas_parts(value)[0].axes[-1])
-    fits = names is not None and length == len(names)
-    if call == "fit":
-        return True
-    if is_pandas(value) and value.ndim == 1:
-        return call == "fit_batch" and fits
-    return length > 1 or fits
+def _pandas_numbers(part: Module) -> dict[str, Any]:
+    """Return the strengths or parameters of a regularizer or loss that are pandas objects."""
+    fields = (field.name for field in dataclasses.fields(part))  # type: ignore[arg-type]
+    own = (name for name in fields if name not in getattr(part, "_unbatched", ()))
+    return {name: getattr(part, name) for name in own if pandas_parts(getattr(part, name))}
 
 
 def _check_members(indexes: dict[str, Any], names: Names | None) -> None:
     check_indexes("members", indexes)
-    features = set() if names is None or are_positions(names) else set(names)
+    if names is None or are_positions(names):
+        return
     for name, index in indexes.items():
-        if not features.isdisjoint(index) and not are_positions(tuple(index)):
-            warn(
-                f"The index of {name} names features, {listed(index.tolist())}, but that axis "
-                "counts the members of the batch. For one number per feature, pass a frame whose "
-                "columns are the features, such as series.to_frame().T."
+        if name != "y" and set(index) == set(names):
+            raise ValueError(
+                f"The index of {name} names the features, {listed(index.tolist())}, but that axis "
+                "counts the members of the batch. Numbers for the features go in the penalty's "
+                "weights=. For one number per member, pass .to_numpy()."
             )

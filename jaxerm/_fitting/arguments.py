@@ -1,7 +1,7 @@
 """Turning what the user passed into a `Task`, with a clear error for whatever is wrong."""
 
-import dataclasses
 import numbers
+import os
 from typing import Any, Literal
 
 import jax.numpy as jnp
@@ -9,47 +9,31 @@ import numpy as np
 
 from jaxerm import losses
 from jaxerm._core.arrays import to_array, to_exact_array
-from jaxerm._core.checks import (
-    as_shaped,
-    cast,
-    is_traced,
-    require,
-    with_dtype,
-    within,
-)
-from jaxerm._core.names import by_output, check_rows, names_of, pandas_parts
+from jaxerm._core.checks import as_shaped, cast, is_traced, require, with_dtype, within
+from jaxerm._core.labels import Classes, as_labels, many_classes, two_classes
+from jaxerm._core.names import by_name, by_output, check_rows, names_of, pandas_parts
 from jaxerm._core.predictors import refuse_frame
 from jaxerm._core.tolerances import default_tol
 from jaxerm._designs import as_matrix
+from jaxerm._designs.reading import compressed
 from jaxerm._fitting.alignment import aligned
 from jaxerm._fitting.plan import LARGEST_FACTOR
 from jaxerm._fitting.result import Fit
-from jaxerm._fitting.targets import read_offset, read_targets, read_weights
-from jaxerm._fitting.task import Batch, Data, Task
+from jaxerm._fitting.targets import read_offset, read_weights, rounded_targets, rows_last
+from jaxerm._fitting.task import Data, Task, Unrounded
 from jaxerm._runtime.machine import Machine, machine_of
 from jaxerm.losses._base import keeps_float64
 from jaxerm.regularizers import Regularizer
 from jaxerm.regularizers._base import is_constraint, is_semismooth
-from jaxerm.regularizers._penalties import NoPenalty
+from jaxerm.regularizers._penalties import NoPenalty, WeightedPenalty
 from jaxerm.solvers import ProjectedGradient, Solver, Spectral
 from jaxerm.solvers._base import Stop
 
-Call = Literal["fit", "sweep", "fit_batch"]
+Kind = Literal["fit", "sweep", "fit_batch"]
+"""Which arguments may have a batch axis: none; all but X and y; all."""
 
 
-def _read_data(
-    call: Call,
-    X: Any,
-    y: Any,
-    loss: Any,
-    regularizer: Any,
-    *,
-    weights: Any,
-    offset: Any,
-    intercept: Any,
-    bounds: tuple[Any, Any],
-) -> Data:
-    """Convert the data, checking all shapes but those of the loss's and regularizer's numbers."""
+def _read_model(loss: Any, regularizer: Any) -> tuple[losses.Loss, Regularizer]:
     loss = losses.get(loss)
     if not (loss.convex and loss.trainable):
         raise ValueError(
@@ -61,36 +45,100 @@ def _read_data(
         raise ValueError(
             f"regularizer must be such as L2Penalty(0.1), L2Ball(1.0) or None, not {regularizer!r}."
         )
+    return loss, regularizer
+
+
+def _read_data(
+    kind: Kind,
+    X: Any,
+    y: Any,
+    loss: Any,
+    regularizer: Regularizer,
+    *,
+    weights: Any,
+    offset: Any,
+    intercept: Any,
+    bounds: tuple[Any, Any],
+) -> tuple[Data, Classes | None, Unrounded]:
+    """Convert the data, checking each shape after any batch axis. Also return any classes."""
     if not isinstance(intercept, bool | np.bool_):
         raise ValueError(f"intercept must be True or False, not {intercept!r}.")
-    rows = X.shape[:-1]
-    if call == "fit_batch" and X.ndim == 2:
-        y = to_exact_array(y, "y")
-        rows = _rows_of_shared_design(X, y)
-    y, columns = read_targets(y, rows, X.dtype, matrix=not loss._coupled)
-    loss, regularizer = with_dtype(loss, X.dtype)._for_targets(y), with_dtype(regularizer, X.dtype)
-    regularizer._check_shapes(X.shape[-1])
-    outputs = loss._scores if loss._coupled else columns
-    if loss._coupled and offset is not None and np.ndim(offset) < 2:
-        raise ValueError(
-            "An offset that the classes share has no effect on the softmax. Give it shape "
-            f"{rows[-1], outputs}, with a column for each class."
-        )
-    weights = read_weights(weights, rows, X.dtype)
-    offset = read_offset(offset, rows, X.dtype, outputs)
-    rest = bool(intercept), outputs, offset, _read_bounds(*bounds, X)
-    _refuse_unsupported(data := Data(X, y, weights, loss, regularizer, *rest))
-    return data
+    (n, d), dtype, classes = X.shape[-2:], X.dtype, None
+
+    def rows(value: Any, axes: int = 1) -> tuple[int, ...]:
+        return (np.shape(value)[0], n) if kind != "fit" and np.ndim(value) > axes else (n,)
+
+    y = as_labels(y) if loss._classifies else to_exact_array(y, "y")
+    if kind == "fit_batch" and y.ndim > 1 and y.shape[1] != n:
+        hint = " Pass y.T." if y.ndim == 2 and len(y) == n else ""
+        raise ValueError(f"y must have shape (batch, {n}) to match X, but has {y.shape}.{hint}")
+    y, outputs = rows_last(y, rows(y) if kind == "fit_batch" else (n,), matrix=not loss._coupled)
+    weights, offset = (
+        None if value is None else to_exact_array(value, name)
+        for name, value in (("weights", weights), ("offset", offset))
+    )
+    weights = read_weights(weights, rows(weights), dtype)
+    if loss._coupled:
+        require(loss.requirements())
+        y, classes = many_classes(y, loss.classes, _counted_rows(y, weights))
+        loss = loss._for_classes(outputs := len(classes.labels))
+        if offset is not None and offset.ndim < 2:
+            raise ValueError(
+                "An offset that the classes share has no effect on the softmax. Give it shape "
+                f"{n, outputs}, with a column for each class."
+            )
+    elif loss._classifies:
+        y, classes = two_classes(y)
+    shape, unrounded = rows(offset, 2 if outputs else 1), {}
+    if _is_rounded(y, dtype):
+        unrounded["y"] = np.asarray(y, np.float64)
+    if _is_rounded(offset, dtype):
+        unrounded["offset"] = read_offset(np.asarray(offset), shape, np.float64, outputs)
+    offset = read_offset(offset, shape, dtype, outputs)
+    regularizer = with_dtype(regularizer, dtype)
+    regularizer._check_shapes(d)
+    regularizer = _with_infinities_as_weights(regularizer, d, axes=1 if kind == "fit" else 2)
+    held = regularizer._held()
+    data = Data(
+        X,
+        rounded_targets(y, dtype),
+        weights,
+        with_dtype(loss, dtype),
+        regularizer,
+        bool(intercept),
+        outputs,
+        offset,
+        _read_bounds(*bounds, X),
+        holds=held is not None and (is_traced(held) or bool(held.any())),
+    )
+    _refuse_unsupported(data)
+    return data, classes, unrounded
 
 
-def _rows_of_shared_design(X: Any, y: Any) -> tuple[int, ...]:
-    if y.shape[1:2] != X.shape[:1] or not y.size:
-        hint = " Pass y.T." if y.shape[:1] == X.shape[:1] and y.ndim == 2 else ""
-        raise ValueError(
-            f"X must have shape (batch, n, d), or be shared by targets of shape (batch, {len(X)}), "
-            f"but X has shape {X.shape} and y {y.shape}.{hint}"
-        )
-    return y.shape[:2]
+def _is_rounded(given: Any, dtype: Any) -> bool:
+    return given is not None and not is_traced(given) and not np.can_cast(given.dtype, dtype)
+
+
+def _counted_rows(y: Any, weights: Any) -> Any:
+    """Mark the rows that have weight in some member, or all if that is not known."""
+    if weights is None or is_traced(weights) or not np.any(counted := np.asarray(weights) > 0):
+        return True
+    return counted if counted.shape == y.shape else counted.reshape(-1, y.shape[-1]).any(0)
+
+
+def _with_infinities_as_weights(regularizer: Any, d: int, axes: int) -> Regularizer:
+    """Turn each concrete, infinite strength of a single feature into an infinite weight."""
+    if not isinstance(regularizer, WeightedPenalty):
+        return regularizer
+    for name, strength in regularizer._strength_fields().items():
+        by_feature = strength.ndim == axes and strength.shape[-1] == d and not is_traced(strength)
+        if by_feature and np.any(held := np.asarray(strength) == np.inf):
+            weights = 1 if regularizer.weights is None else regularizer.weights
+            weights = weights + np.where(held, np.inf, 0).astype(strength.dtype)
+            regularizer = regularizer.replace(
+                weights=weights, **{name: np.where(held, 1, strength)}
+            )
+    return regularizer
 
 
 def _read_bounds(lower: Any, upper: Any, X: Any) -> Any:
@@ -99,13 +147,14 @@ def _read_bounds(lower: Any, upper: Any, X: Any) -> Any:
 
     def read(name: str, value: Any, default: float) -> Any:
         value = to_array(default if value is None else value, name)
-        return as_shaped(value, name, X.shape[-1:] if value.ndim else (), X.dtype)
+        shape = (*value.shape[: value.ndim > 1], X.shape[-1]) if value.ndim else ()
+        return as_shaped(value, name, shape, X.dtype)
 
     return read("lower", lower, -np.inf), read("upper", upper, np.inf)
 
 
 def _refuse_unsupported(data: Data) -> None:
-    regularizer, name = data.regularizer, type(data.regularizer).__name__
+    regularizer, name = data.regularizer._unweighted(), type(data.regularizer).__name__
     needs_smooth = {
         name: regularizer._semismooth,
         "lower= or upper=": data.bounds is not None,
@@ -126,7 +175,7 @@ def _refuse_unsupported(data: Data) -> None:
 
 
 def read_task(
-    call: Call,
+    kind: Kind,
     X: Any,
     y: Any,
     loss: Any,
@@ -144,20 +193,36 @@ def read_task(
     history: Any,
     memory: Any,
     float64: Any,
-) -> Task:
-    """Convert a call's arguments, and check their concrete values."""
-    check_rows(X, y=y, weights=weights, offset=offset)
+    engine: Any,
+) -> tuple[Task, Classes | None, Unrounded]:
+    """Convert a call's arguments. Also return any classes, and the arrays that were rounded.
+
+    A SciPy matrix that stays sparse becomes `Compressed`, which only the native engine reads.
+    """
+    loss, regularizer = _read_model(loss, regularizer)
+    # A frame has a column for each output if it can have outputs, and else a row for each member.
+    batched_y = kind == "fit_batch"
+    has_columns = np.ndim(y) > 1 + batched_y if pandas_parts(y) or pandas_parts(offset) else False
+    by_member = {"weights": weights} | ({"y": y} if batched_y else {})
+    by_member |= {} if has_columns or loss._coupled else {"offset": offset}
+    check_rows(X, () if kind == "fit" else by_member, y=y, weights=weights, offset=offset)
     by_feature = {"init": init, "lower": lower, "upper": upper}
-    by_row = {"y": y, "weights": weights, "offset": offset}
-    regularizer, (init, *bounds) = aligned(call, X, loss, regularizer, by_row, by_feature)
-    if pandas_parts(y) and np.ndim(y) > 1 + (call == "fit_batch"):
-        y, offset = (by_output(by_row[name], names_of(y), name, "y") for name in ("y", "offset"))
+    regularizer, (init, *bounds) = aligned(
+        X, loss, regularizer, by_feature, None if kind == "fit" else by_member
+    )
+    if has_columns:
+        y, offset = (by_output(a, names_of(y), k, "y") for k, a in (("y", y), ("offset", offset)))
     # The shortest of many minimisers, and `Spectral`, need a dense factor.
-    side = LARGEST_FACTOR if regularizer is None or isinstance(solver, Spectral) else 0
-    X = as_matrix(X, (3, 2) if call == "fit_batch" else 2, memory=memory, longest_side=side)
+    dense = isinstance(regularizer, NoPenalty) or isinstance(solver, Spectral)
+    given = X
+    axes = (3, 2) if batched_y else 2
+    X = as_matrix(X, axes, memory=memory, longest_side=dense * LARGEST_FACTOR, keep=compressed)
     options = {"weights": weights, "offset": offset, "intercept": intercept, "bounds": bounds}
-    data = _read_data(call, X, y, loss, regularizer, **options)
+    data, classes, unrounded = _read_data(kind, X, y, loss, regularizer, **options)
     dtype = data.X.dtype
+    if isinstance(X, np.ndarray) and dtype == np.float32 and X is not given:
+        given = to_exact_array(by_name(given, names_of(given), "X", "X[0]"), "X")
+        unrounded |= {"X": np.asarray(given, np.float64)} if _is_rounded(given, dtype) else {}
     if solver is not None:
         if not isinstance(solver, Solver):
             raise ValueError(
@@ -165,9 +230,9 @@ def read_task(
                 "Wrap an Optax optimiser as jaxerm.solvers.Optax(optimizer)."
             )
         require(solver.requirements())
-        solver.check(data.loss, data.with_bounds(data.regularizer))
+        solver.check(data.loss, data.with_bounds(data.regularizer._unweighted()))
     if max_steps is None:
-        usual = Spectral if is_semismooth(data.regularizer) else ProjectedGradient
+        usual = Spectral if is_semismooth(data.regularizer._unweighted()) else ProjectedGradient
         max_steps = (solver or usual).default_steps
     if history and not isinstance(max_steps, numbers.Integral):
         raise ValueError("history=True needs max_steps to be a plain integer.")
@@ -182,9 +247,17 @@ def read_task(
         raise ValueError("tol and max_steps must be scalars.")
     machine, length = machine_of(data), int(max_steps) + 1 if history else None
     settings = length, machine.budget(memory), machine, _read_float64(float64, data.loss, machine)
-    task = Task(data, solver, stop, _read_init(init, data), *settings)
-    require(task.requirements())
-    return task
+    task = Task(data, solver, stop, _read_init(init, data), *settings, _read_engine(engine))
+    return task, classes, unrounded
+
+
+def _read_engine(engine: Any) -> str | None:
+    name = "engine"
+    if engine is None:
+        name, engine = "JAXERM_ENGINE", os.environ.get("JAXERM_ENGINE") or None
+    if engine not in (None, "native", "xla"):
+        raise ValueError(f"{name} must be 'native' or 'xla', but it is {engine!r}.")
+    return engine
 
 
 def _read_float64(float64: Any, loss: losses.Loss, machine: Machine) -> bool | None:
@@ -205,74 +278,5 @@ def _read_init(init: Any, data: Data) -> Any:
         refuse_frame(init, "init")
     theta = to_array(init.theta if isinstance(init, Fit) else init, "init")
     own = (data.X.shape[-1], data.outputs) if data.outputs else data.X.shape[-1:]
-    theta = as_shaped(theta, "init", (*theta.shape[: -len(own)], *own), data.X.dtype)
+    theta = as_shaped(theta, "init", (*theta.shape[: theta.ndim > len(own)], *own), data.X.dtype)
     return theta, cast(init.intercept, data.X.dtype) if isinstance(init, Fit) else None
-
-
-def call_for(X: Any, y: Any, regularizer: Any) -> Call:
-    """Tell from the shapes which call these arguments are meant for."""
-    if X.ndim == 3 or (y.ndim > 1 and len(y) != X.shape[0]):
-        return "fit_batch"
-    if not isinstance(regularizer, Regularizer):
-        return "fit"
-    own = [(), X.shape[-1:]] if regularizer.separable else [()]
-    numbers = _numbers_of(with_dtype(regularizer, np.float32)).values()
-    return "fit" if all(number.shape in own for number in numbers) else "sweep"
-
-
-def _numbers_of(part: Any) -> dict[str, Any]:
-    """List the numbers of a loss or regularizer that may have a batch axis."""
-    fixed = getattr(part, "_unbatched", ())
-    names = (f.name for f in dataclasses.fields(part) if not f.metadata and f.name not in fixed)
-    return {name: getattr(part, name) for name in names}
-
-
-def read_batch(task: Task, call: Call) -> tuple[Task, Batch | None]:
-    """Check the remaining shapes, and find the batch. Its axes of length 1 are repeated."""
-    data = task.data
-    d, designs = data.X.shape[-1], data.y.shape[:1] if call == "fit_batch" else ()
-    sizes = {"X" if data.X.ndim == 3 else "y": designs[0]} if designs else {}
-
-    def mark(name: str, shape: tuple[int, ...], per_feature: bool) -> bool:
-        own = [(), (d,)] if per_feature else [()]
-        if designs and per_feature and shape == (d,) == designs and d > 1:
-            raise ValueError(
-                f"{name} has shape {shape}, which could be per member or per feature. "
-                f"Reshape it to ({d}, 1) for the first, or to (1, {d}) for the second."
-            )
-        if shape in own and (call != "sweep" or not shape):
-            return False
-        if call == "fit" or shape[1:] not in ([*own, (1,)] if per_feature else own):
-            wanted = f"a scalar or have shape ({d},)" if per_feature else "a scalar"
-            batch = " For a batch use sweep or jax.vmap." if call == "fit" else ""
-            after = "" if call == "fit" else ", after any batch axis"
-            raise ValueError(f"{name} must be {wanted}{after}, but has shape {shape}.{batch}")
-        sizes[name] = shape[0]
-        return True
-
-    def marked(part: str, per_feature: bool) -> set[str]:
-        numbers = _numbers_of(getattr(data, part)).items()
-        return {f"data.{part}.{name}" for name, a in numbers if mark(name, a.shape, per_feature)}
-
-    varying = marked("regularizer", data.regularizer.separable)
-    if call == "sweep" and not sizes:
-        raise ValueError(
-            "sweep needs a regularizer whose numbers have a leading batch axis, such as "
-            "L2Penalty(jnp.logspace(0, -4, 32)). For one problem use fit."
-        )
-    varying |= marked("loss", False) | ({"data.y"} if designs else set())
-    vector = data.outputs is not None
-    for name, own_axes in {"X": 2, "weights": 1, "offset": 1 + vector}.items():
-        if np.ndim(getattr(data, name)) > own_axes:
-            varying.add(f"data.{name}")
-    if task.init is not None and mark("init's batch", task.init[0].shape[: -1 - vector], False):
-        varying |= {"init.0", "init.1"}
-    if not sizes:
-        return task, None
-    lengths = set(sizes.values()) - {1} or {1}
-    if len(lengths) > 1 or 0 in lengths or (designs and lengths != set(designs)):
-        found = ", ".join(f"{name} has {size}" for name, size in sizes.items())
-        raise ValueError(f"Batch axes must have one length, not zero, but {found}.")
-    batch = Batch(size := lengths.pop(), frozenset(varying))
-    members, merge = batch.split(task)
-    return merge([a if len(a) == size else a.repeat(size, axis=0) for a in members]), batch

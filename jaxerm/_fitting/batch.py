@@ -43,7 +43,7 @@ def run_batch(
     """Run these stages on every member. A path's schedule is made here unless it is given."""
     route = plan.route
     over = functools.partial(map_chunks, spread=task.machine if batch.spread else None)
-    if batch.varies("data.X"):
+    if batch.own_designs(task.data.holds):
         members, merge = batch.split(task)
         alone = Partial(functools.partial(_alone, route, stages), merge)
         return over(alone, (members, outcomes), plan.chunk)

@@ -1,7 +1,7 @@
 """Whether the derivatives of a fit can be trusted."""
 
 import functools
-from typing import Any
+from typing import Any, Unpack
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -9,9 +9,9 @@ from jax import Array, lax
 from jaxerm._core.arithmetic import epsilon
 from jaxerm._core.result import Result
 from jaxerm._core.tolerances import DERIVATIVE_ERROR
-from jaxerm._fitting.api import read_call, report
+from jaxerm._fitting.call import read_call
 from jaxerm._fitting.derivative_plan import DerivativePlan, derivative_plans
-from jaxerm._fitting.driver import solve
+from jaxerm._fitting.options import FitOptions, takes_fit_options
 from jaxerm._fitting.result import Fit
 from jaxerm._fitting.solution import Solution
 from jaxerm._fitting.task import Data
@@ -55,8 +55,13 @@ class Diagnosis(Result):
         return {name: getattr(self, name) for name in names}
 
 
+@takes_fit_options
 def diagnose(
-    X: Any, y: Any, loss: str | Loss, regularizer: Regularizer | None = None, **options: Any
+    X: Any,
+    y: Any,
+    loss: str | Loss,
+    regularizer: Regularizer | None = None,
+    **options: Unpack[FitOptions],
 ) -> Diagnosis:
     """Fit as `fit` does, and examine the system that the derivatives come from.
 
@@ -65,9 +70,10 @@ def diagnose(
     >>> [bool(je.diagnose(X, y, "square", je.L1Penalty(lam)).degenerate) for lam in (0.5, 0.25)]
     [False, True]
     """
-    task = lax.stop_gradient(read_call("fit", X, y, loss, regularizer, **options)[0])
+    call = read_call("fit", X, y, loss, regularizer, **options)
+    task = lax.stop_gradient(call.task)
     plan = derivative_plans(Traits.of(task), task.machine)[-1]
-    return _diagnose(plan, task.data, report(task, solve(task)))
+    return _diagnose(plan, task.data, call._replace(task=task).fit())
 
 
 @functools.partial(Program, static=1)

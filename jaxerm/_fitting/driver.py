@@ -10,52 +10,139 @@ from jax import Array, lax
 
 from jaxerm._core.checks import is_staged, is_traced
 from jaxerm._core.control import vary_together, when_any
+from jaxerm._fitting import native, native_scope
 from jaxerm._fitting.batch import run_batch
-from jaxerm._fitting.derivative import differentiable
+from jaxerm._fitting.derivative import Plans, differentiable
 from jaxerm._fitting.derivative_plan import derivative_plans
+from jaxerm._fitting.native_derivative import NativePlan
 from jaxerm._fitting.pacing import quick_calls
 from jaxerm._fitting.padding import padded
 from jaxerm._fitting.path import Schedule
 from jaxerm._fitting.plan import Path, Plan, plan
 from jaxerm._fitting.result import Fit
+from jaxerm._fitting.solution import XlaPlan
 from jaxerm._fitting.stages import Outcome, run_alone
-from jaxerm._fitting.task import Batch, Task
+from jaxerm._fitting.status import Status
+from jaxerm._fitting.task import Batch, Task, Unrounded
 from jaxerm._fitting.traits import Traits
 from jaxerm._runtime.chunks import equal_parts, take, with_chunked_vmap
 from jaxerm._runtime.compilation import Program
 from jaxerm._runtime.devices import on_all_devices, partitioned, placed_like
+from jaxerm._runtime.platforms import on_cpu_or_else
 from jaxerm._runtime.precision import with_float64
 from jaxerm._runtime.progress import PARTS, in_parts
 from jaxerm._runtime.threads import map_calls
+from jaxerm.solvers import Newton
 
 _GROUP_GROWTH = 4
 """Later stages take a power of this many members at a time, so that few sizes are compiled."""
+_SCORE_ARRAYS = 8
+"""How many arrays of the scores' shape the Lagrangian's derivatives hold at once."""
 
 
-def solve(task: Task, batch: Batch | None = None, progress: bool = False, repeats: int = 1) -> Fit:
+def solve(
+    task: Task,
+    batch: Batch | None = None,
+    progress: bool = False,
+    repeats: int = 1,
+    unrounded: Unrounded | None = None,
+) -> Fit:
     """Solve a task whose concrete values have been checked, differentiably.
 
-    `repeats` is how many calls of this shape the caller makes for one answer.
+    `repeats` is how many calls of this shape the caller makes for one answer. An eager call of the
+    native engine reads the `unrounded` arrays in place of the task's.
     """
+    unrounded = unrounded or {}
     if batch is not None and progress:
         members, merge = batch.split(task)
+        own = {k: a for k, a in unrounded.items() if batch.varies(f"data.{k}") and len(a) > 1}
 
-        def part(members: list[Array]) -> Fit:
-            return solve(merge(members), batch._replace(size=len(members[0])), repeats=PARTS)
+        def part(some: tuple[list[Array], Unrounded]) -> Fit:
+            size = len(some[0][0])
+            return solve(
+                merge(some[0]), batch._replace(size=size), False, PARTS, unrounded | some[1]
+            )
 
-        return in_parts(part, members, progress=True, label="fits")
+        return in_parts(part, (members, own), progress=True, label="fits")
 
     task = task if batch is None else on_all_devices(task)
     traits = Traits.of(task, batch)
     # Outside `jit`, this gives back the concrete values that `grad` was called on.
-    frozen = jax.tree.map(lambda leaf: lax.stop_gradient(leaf) if is_traced(leaf) else leaf, task)
-    fit = _stage_by_stage(traits, batch, frozen, repeats) if not is_staged(frozen) else None
-    if fit is None:
-        fit = _all_stages(traits, batch, frozen)
+    frozen = jax.tree.map(_frozen, task) if is_traced(task) else task
+    if not native_scope.serves(frozen, traits if frozen is task else Traits.of(frozen, batch)):
+        fit = _by_xla(traits, batch, frozen, repeats)
+        return _with_derivative(False, traits, batch, task, fit)
+    if is_staged(frozen):
+        return _staged(traits, batch, task.replace(engine=None))
+    is_spread = batch is not None and jax.process_count() > 1
+    if is_spread or not (traits.checked or _is_valid(frozen)):
+        fit = native.stage(batch, frozen)
+    else:
+        fit = native.solve(frozen.with_data(**unrounded), batch)
+        if not (native.is_narrow(task.data) or task.engine):
+            fit = _with_failures_by_xla(frozen, batch, fit)
+        fit = placed_like(fit, frozen.data.X)
+    return _with_derivative(True, traits, batch, task, fit)
+
+
+def _with_failures_by_xla(task: Task, batch: Batch | None, fit: Fit) -> Fit:
+    """Solve again the members that the wide kernels left open, and keep what XLA settles.
+
+    Those kernels do not correct their dual point, which columns with huge entries or scales need.
+    """
+    had_steps = np.asarray(task.stop.max_steps) >= Newton.default_steps
+    is_open = (fit.status == Status.STALLED) | ((fit.status == Status.MAX_STEPS) & had_steps)
+    if not np.any(is_open):
+        return fit
+    task, chosen = task.laid_out(), np.flatnonzero(is_open)
+    if batch is not None:
+        task, batch = batch.take(task, chosen), batch._replace(size=len(chosen))
+    other = jax.device_get(_by_xla(Traits.of(task, batch), batch, task, 1))
+    if batch is None:
+        return other if other.converged else fit
+    fit, settled = jax.tree.map(np.array, fit), other.converged
+    for old, new in zip(*map(jax.tree.leaves, (fit, other)), strict=True):
+        old[chosen[settled]] = new[settled]
+    return fit
+
+
+def _frozen(leaf: Any) -> Any:
+    return lax.stop_gradient(leaf) if is_traced(leaf) else leaf
+
+
+def _is_valid(task: Task) -> bool:
+    return all(np.all(requirement.holds) for requirement in task.requirements())
+
+
+@functools.partial(Program, static=2)
+def _staged(traits: Traits, batch: Batch | None, task: Task) -> Fit:
+    """Take the native engine, unless the program turns out to be for another platform."""
+
+    def by_engine(is_native: bool, task: Task) -> Fit:
+        frozen = lax.stop_gradient(task)
+        fit = native.stage(batch, frozen) if is_native else _all_stages(traits, batch, frozen)
+        return _with_derivative(is_native, traits, batch, task, fit)
+
+    return on_cpu_or_else(*(functools.partial(by_engine, flag) for flag in (True, False)), task)
+
+
+def _with_derivative(
+    is_native: bool, traits: Traits, batch: Batch | None, task: Task, fit: Fit
+) -> Fit:
     if not is_traced(task.data):
         return fit
-    plans = derivative_plans(traits, task.machine)
-    return differentiable(plans, batch, task.data, fit, frozen.stop.tol)
+    plans: Plans = tuple(map(XlaPlan, derivative_plans(traits, task.machine)))
+    if is_native and native_scope.differentiates(task.data):
+        own = traits.entries if batch and batch.varies("data.X") else 0
+        member_bytes = 8 * (3 * own + _SCORE_ARRAYS * traits.n * traits.outputs)
+        plans = (NativePlan(task.machine, task.memory, max(task.memory // member_bytes, 1)),)
+    return differentiable(plans, batch, task.data, fit, lax.stop_gradient(task.stop.tol))
+
+
+def _by_xla(traits: Traits, batch: Batch | None, task: Task, repeats: int) -> Fit:
+    task = task.replace(engine=None)  # The choice must not make a program of its own.
+    fit = None if is_staged(task) else _stage_by_stage(traits, batch, task, repeats)
+    return _all_stages(traits, batch, task) if fit is None else fit
 
 
 @functools.partial(Program, static=2)

@@ -9,15 +9,21 @@ from jax import Array, lax
 
 from jaxerm._core.arithmetic import divide, norm
 from jaxerm._core.checks import finite, require
-from jaxerm._fitting.api import read_call
+from jaxerm._core.namespace import xp
+from jaxerm._core.nan_derivative import nan_unless, total
+from jaxerm._fitting.call import read_call
 from jaxerm._fitting.derivative_plan import DerivativePlan, derivative_plans
+from jaxerm._fitting.driver import solve
+from jaxerm._fitting.result import Fit
+from jaxerm._fitting.smooth import SmoothProblem
 from jaxerm._fitting.solution import exact_solution, shared_problem
 from jaxerm._fitting.task import Data, Task
 from jaxerm._fitting.traits import Traits
 from jaxerm._problem.problem import Problem
 from jaxerm._runtime.compilation import Program
+from jaxerm._runtime.formula import Formula
 from jaxerm.losses import Loss
-from jaxerm.regularizers import GroupL1Penalty, L1Ball
+from jaxerm.regularizers import GroupL1Penalty, L1Ball, L2Penalty
 from jaxerm.regularizers._penalties import NoPenalty
 
 
@@ -39,8 +45,13 @@ def largest_l1_penalty(
     >>> round(float(je.largest_l1_penalty(X, X @ jnp.array([2.0, 0.25]), "square")), 6)
     2.0
     """
-    options = {"weights": weights, "offset": offset, "intercept": intercept}
-    return _largest(*_at_zero(read_call("fit", X, y, loss, L1Ball(0.0), **options)[0]))
+    task = read_call(
+        "fit", X, y, loss, L1Ball(0.0), weights=weights, offset=offset, intercept=intercept
+    ).task
+    plan, data, valid = _at_zero(task)
+    if not data.loss.smooth:
+        return _largest_at_kinks(plan, data, valid)
+    return _largest(data, _intercept_alone(task), valid)
 
 
 def largest_group_penalty(
@@ -62,9 +73,10 @@ def largest_group_penalty(
     >>> round(float(je.largest_group_penalty(X, X @ jnp.array([3.0, 4.0]), "square", [0, 0])), 5)
     5.0
     """
-    options = {"weights": weights, "offset": offset, "intercept": intercept}
     penalty: Any = GroupL1Penalty(1.0, groups, group_weights)
-    task, _ = read_call("fit", X, y, loss, penalty, **options)
+    task = read_call(
+        "fit", X, y, loss, penalty, weights=weights, offset=offset, intercept=intercept
+    ).task.with_data(holds=False)
     penalty, d = task.data.regularizer, task.data.X.shape[1]
     if group_weights is None:
         held = task.with_data(regularizer=L1Ball(np.zeros((), task.data.X.dtype)))
@@ -82,20 +94,35 @@ def _at_zero(task: Task) -> tuple[DerivativePlan, Data, Any]:
     return plan, task.data, valid
 
 
+def _without_features(data: Data) -> Data:
+    """Replace X by a penalised column of zeros."""
+    X = np.zeros((data.X.shape[0], 1), data.X.dtype)
+    return data.replace(X=X, regularizer=L2Penalty(np.ones((), X.dtype)))
+
+
+def _intercept_alone(task: Task) -> Fit | None:
+    return solve(task.replace(data=_without_features(task.data))) if task.data.intercept else None
+
+
+@Formula
+def _largest(data: Data, fit: Fit | None, valid: Any) -> Array:
+    alone = SmoothProblem.of(_without_features(data))
+    x = xp.zeros_like(alone.ridge) if fit is None else alone.solution_near(fit)
+    gradient = SmoothProblem.of(data).row_mean(alone.slopes(alone.loss_inputs(x)))
+    return nan_unless(valid, norm(gradient[:, : data.X.shape[1]].ravel(), np.inf), total(data))
+
+
 @functools.partial(Program, static=1)
-def _largest(plan: DerivativePlan, data: Data, valid: Any) -> Array:
-    problem = shared_problem(plan, data)
-    if not problem.loss.smooth:
-        problem, radius = _around_origin(problem)
-        point = exact_solution(plan, problem, problem.origin, jnp.bool_(True)).point
-        return jnp.where(valid, point.constraint_multipliers[0] / radius, jnp.nan)
-    return jnp.where(valid, norm(_gradient(plan, problem, data), jnp.inf), jnp.nan)
+def _largest_at_kinks(plan: DerivativePlan, data: Data, valid: Any) -> Array:
+    problem, radius = _around_origin(shared_problem(plan, data))
+    point = exact_solution(plan, problem, problem.origin, jnp.bool_(True)).point
+    return nan_unless(valid, point.constraint_multipliers[0] / radius, total(data))
 
 
 @functools.partial(Program, static=1)
 def _largest_group(plan: DerivativePlan, data: Data, valid: Any, penalty: GroupL1Penalty) -> Array:
     lengths = penalty._norms(_gradient(plan, shared_problem(plan, data), data))
-    return jnp.where(valid, divide(lengths, penalty._strengths).max(), jnp.nan)
+    return nan_unless(valid, divide(lengths, penalty._strengths).max(), total(data))
 
 
 def _gradient(plan: DerivativePlan, problem: Problem, data: Data) -> Array:

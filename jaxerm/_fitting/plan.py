@@ -164,7 +164,7 @@ def _plan(traits: Traits, batch: Batch | None, machine: Machine, size: int | Non
     """Plan for these very shapes. `size` is that of the batch before any padding."""
     members = batch.size if batch else 1
     size = size or members
-    own_designs = batch is not None and batch.varies("data.X")
+    own_designs = batch is not None and batch.own_designs(traits.holds)
     one_design = batch is not None and not own_designs
     built_in = traits.second_order and traits.solver in PLANNED
 

@@ -1,66 +1,34 @@
-"""What a fit returns, and how it reports failure."""
+"""What a fit returns, and the predictions that it makes."""
 
-import enum
 import functools
-import warnings
+import math
+import operator
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from jax.typing import ArrayLike
+from jax import Array
 
 from jaxerm._core.arithmetic import matmul
-from jaxerm._core.checks import is_traced
+from jaxerm._core.checks import finite, is_traced, require
+from jaxerm._core.labels import Classes
 from jaxerm._core.module import static
-from jaxerm._core.names import Names, are_positions, by_output, names_of
-from jaxerm._core.predictors import rows_for
+from jaxerm._core.names import Names, are_positions, by_output
+from jaxerm._core.namespace import numpy_version, stop_gradient, xp
+from jaxerm._core.predictors import require_offset, rows_for
 from jaxerm._core.result import SHOWN_ROWS, Result, format_table
 from jaxerm._designs import Matrix, SparseMatrix, as_matrix
+from jaxerm._fitting.status import Circumstances, ConvergenceError, Status, failure_report
 from jaxerm._fitting.targets import read_offset
-from jaxerm._runtime.compilation import Program
+from jaxerm._runtime.chunks import take
+from jaxerm._runtime.formula import Formula, eagerly
+from jaxerm._runtime.machine import refuse_oversized
 
 if TYPE_CHECKING:
     import pandas
 
 _SHOWN_MEMBERS = 6
-
-
-class Status(enum.IntEnum):
-    """How a member's fit ended. `Fit.status` holds these values as integers."""
-
-    CONVERGED = 0
-    MAX_STEPS = 1
-    STALLED = 2
-    NO_MINIMIZER = 3
-    INVALID_INPUT = 4
-    NO_DERIVATIVE = 5
-
-
-_EXPLANATIONS = {
-    Status.MAX_STEPS: "ran out of steps before the gap met tol; raise max_steps or tol, "
-    "standardise the columns, leave solver=None, or inside jit and vmap pass float64=True",
-    Status.STALLED: "stalled before the gap met tol, because rounding hides the rest or the steps "
-    "overflowed; inside jit and vmap pass float64=True, or else use float64 data, standardise the "
-    "columns, drop huge entries and nearly collinear columns, regularise more or raise tol",
-    Status.NO_MINIMIZER: "had no minimiser: the classes are separable along directions that "
-    "nothing penalises, or the counts are all zero along one, or a class has no rows and there is "
-    "an intercept; add a penalty or a finite radius, drop the intercept, or merge such classes",
-    Status.INVALID_INPUT: "had invalid input, and so NaN results: a NaN or infinite entry, a wrong "
-    "label, a loss that is not convex, or a weight, penalty, radius or loss parameter out of "
-    "range; fit it outside jit and vmap for the exact place",
-    Status.NO_DERIVATIVE: "converged, but had NaN for a derivative, because the minimiser is not "
-    "unique or rounding hides how it moves; add an l2 penalty, or mask such members with jnp.where",
-}
-
-
-class ConvergenceWarning(UserWarning):
-    """Some members of a call made outside `jit` did not converge."""
-
-
-class ConvergenceError(RuntimeError):
-    """`Fit.check` found members that did not converge."""
 
 
 class Fit(Result):
@@ -78,6 +46,9 @@ class Fit(Result):
         through_origin: Whether it was fitted with no intercept, which certificates make use of.
         link: What `predict` makes of a score. See `Loss.link`.
         output_names: A tuple of the columns of y if it was a DataFrame of several targets.
+        labels, label_names: What `classes` reads: each member's labels as an array, which are
+            places in a tuple of names if they are text. A regression has neither.
+        has_offset: Whether it was fitted with an offset, and so needs one to score rows.
     """
 
     theta: Array
@@ -91,12 +62,9 @@ class Fit(Result):
     through_origin: bool = static(default=False)
     link: str | None = static(default=None)
     output_names: Names | None = static(default=None)
-
-    def _named(self, X: Any, y: Any) -> "Fit":
-        several = self.outputs and self.link != "softmax"
-        return self.replace(
-            feature_names=names_of(X), output_names=names_of(y) if several else None
-        )
+    labels: Array | None = None
+    label_names: Names | None = static(default=None)
+    has_offset: bool = static(default=False)
 
     @property
     def outputs(self) -> int | None:
@@ -106,34 +74,84 @@ class Fit(Result):
     @property
     def converged(self) -> Array:
         """Whether the gap met `tol`, a minimiser exists, and any derivative taken is known."""
-        return self.status == Status.CONVERGED.value
+        return eagerly(operator.eq, self.status, Status.CONVERGED.value)
+
+    @property
+    def classes(self) -> Any:
+        """A classifier's labels as an array, in the order of `predict_proba`; otherwise None.
+
+        It has the axes of the members or outputs first if their labels differ, or are traced.
+        """
+        if (classes := self._classes()) is None:
+            return None
+        if is_traced(classes.labels):
+            return classes.as_given(classes.labels)
+        each = np.asarray(classes.labels).reshape(-1, classes.labels.shape[-1])
+        return classes.as_given(each[0] if np.all(each == each[0]) else np.asarray(classes.labels))
+
+    def _classes(self) -> Classes | None:
+        """A classifier that records no labels has those of its loss: -1 and +1, or 0 to K - 1."""
+        if self.link not in ("sign", "logit", "softmax"):
+            return None
+        if self.labels is not None:
+            return Classes(self.labels, self.label_names)
+        if self.link == "softmax":
+            return Classes(np.arange(self.theta.shape[-1], dtype=np.int32))
+        return Classes(np.array([-1, 1], self.theta.dtype))
 
     def scores(self, X: Any, *, offset: Any = None) -> Array:
         """Return Xθ + intercept + offset, of shape (n,) or (n, K) after any batch axes.
 
         X may be one design per member. The columns of a DataFrame are matched to `feature_names`,
-        in whatever order they come.
+        in whatever order they come. A fit that was made with an offset needs one here too.
         """
-        X = as_matrix(rows_for(self, X, offset=offset), ndim=None)
+        require_offset(self, offset)
+        X = rows_for(self, X, () if self.outputs else ("offset",), offset=offset)
+        X = as_matrix(X, ndim=None, to_score=True)
         offset = by_output(offset, self.output_names, "offset", "the fit")
         offset = read_offset(offset, (*self.status.shape, X.shape[-2]), X.dtype, self.outputs)
-        return linear_scores(bool(self.outputs), self.theta, self.intercept, X, offset)
+        count = max(self.theta.size * X.shape[-2], math.prod(X.shape)) // X.shape[-1]
+        return linear_scores.sized(count, bool(self.outputs), self.theta, self.intercept, X, offset)
 
-    def predict(self, X: Any, *, offset: Any = None) -> Array:
-        """Return the class for the softmax, exp(score) for a log link, or many targets' scores.
+    def predict(self, X: Any, *, offset: Any = None) -> Any:
+        """Return the fitted value for a regression, and the predicted label for a classifier.
 
-        For a single margin or residual it is sign(score), as -1 and +1, with sign(0) = +1.
+        With a log link the value is exp(score). Labels come as they were given, and text as a
+        NumPy array. Of two classes, a score of 0 or more predicts the second. A member whose
+        coefficients are NaN predicts no class: NaN, None, or an integer that is not a label. No
+        boolean can say so, so with boolean labels it raises. Inside `jit`, `vmap` and `grad`, where
+        it could not raise, booleans come as the floats 0 and 1.
         """
-        return _predictions(self.link, self.scores(X, offset=offset))
+        if self.link is None:
+            raise ValueError(
+                "This fit does not record whether it is a regression or a classifier. Say which, "
+                "by fit.replace(link='identity') or fit.replace(link='sign'), or use fit.scores."
+            )
+        scores = self.scores(X, offset=offset)
+        if (classes := self._classes()) is None:
+            return fitted_values(self.link, scores)
+        if is_traced(scores) and classes.labels.dtype == bool:
+            classes = Classes(classes.labels.astype(scores.dtype))
+        can_be_nan = jnp.issubdtype(classes.labels.dtype, jnp.floating)
+        if not (can_be_nan or is_traced(scores)) and np.isnan(scores).any():
+            require([finite("X", as_matrix(X, ndim=None, to_score=True))])
+            require([] if offset is None else [finite("offset", offset)])
+            if classes.labels.dtype == bool:  # No boolean can stand for "no class".
+                self.check()
+        shape = self.link == "softmax", bool(self.outputs)
+        return classes.as_given(
+            _predicted_labels.sized(scores.size, *shape, scores, classes.labels)
+        )
 
     def predict_proba(self, X: Any, *, offset: Any = None) -> Array:
-        """Return the classes' probabilities along a last axis; for the logistic loss, -1 first."""
+        """Return the probabilities of the `classes`, along a last axis."""
         if self.link not in ("logit", "softmax"):
+            remedy = " If this one was, call fit.replace(link='logit')." * (self.link is None)
             raise ValueError(
-                "predict_proba needs a fit that was made with the 'logistic' or 'softmax' loss. "
-                "For a logistic fit that does not record its loss, call fit.replace(link='logit')."
+                f"predict_proba needs a fit made with the 'logistic' or 'softmax' loss.{remedy}"
             )
-        return _probabilities(self.link, self.scores(X, offset=offset))
+        scores = self.scores(X, offset=offset)
+        return _probabilities.sized(scores.size, self.link, scores)
 
     def coefficients(self) -> "pandas.Series | pandas.DataFrame":
         """Return θ by feature: a pandas Series, or a frame with a row per member and output."""
@@ -155,15 +173,25 @@ class Fit(Result):
 
     def member(self, index: Any) -> "Fit":
         """Pick members of a batched fit."""
-        return jax.tree.map(lambda leaf: leaf[index], self)
+        return take(self, index)
 
     def check(self) -> "Fit":
         """Return the fit, or raise `ConvergenceError` naming the failed members and the remedy."""
         if is_traced(self.status):
             raise ValueError("check() needs concrete values: call it outside jit and vmap.")
-        if report := failure_report(self.status):
+        if report := failure_report(self.status, self._circumstances()):
             raise ConvergenceError(report)
         return self
+
+    def _circumstances(self) -> Circumstances:
+        stalled = np.asarray(self.status) == Status.STALLED
+        known = not is_traced(self.objective)
+        return Circumstances(
+            self.theta.dtype,
+            self.link,
+            overflowed=known and not np.isfinite(np.asarray(self.objective)[stalled]).all(),
+            lacks_class=False if self.through_origin else None,
+        )
 
     def columns(self) -> dict[str, Any]:
         return {
@@ -191,26 +219,46 @@ class Fit(Result):
         return f"\n\n{format_table({'feature': list(map(str, names)), **shown}, SHOWN_ROWS)}"
 
 
-@functools.partial(Program, static=1)
-def _predictions(link: str | None, scores: Array) -> Array:
-    if link == "softmax":
-        # No class stands for a score that is NaN, as those of an invalid member are.
-        return jnp.where(
-            jnp.isnan(scores).any(-1), -1, lax.argmax(scores, scores.ndim - 1, jnp.int32)
-        )
-    if link in ("identity", "log"):
-        return jnp.exp(scores) if link == "log" else scores
-    return jnp.where(scores == 0, 1, jnp.sign(scores))
+def fitted_values(link: str, scores: Array) -> Array:
+    """Turn a regression's scores into the values that it predicts."""
+    return _exponential.sized(np.size(scores), scores) if link == "log" else scores
 
 
-@functools.partial(Program, static=1)
+@Formula
+def _exponential(scores: Array) -> Array:
+    return xp.exp(scores)
+
+
+@functools.partial(Formula, static=2)
+def _predicted_labels(softmax: bool, vector: bool, scores: Array, labels: Array) -> Array:
+    """Pick each row's label. `labels` has the members' axes, any outputs, and the classes last."""
+    if labels.ndim > 1:  # Make room for the rows.
+        labels = xp.expand_dims(labels, -3 if vector and not softmax else -2)
+    if softmax:
+        unknown, best = xp.isnan(scores).any(-1), scores.argmax(-1)
+        each = xp.broadcast_to(labels, scores.shape)
+        found = xp.take_along_axis(each, best[..., None], -1)[..., 0]
+    else:
+        unknown, found = xp.isnan(scores), xp.where(scores >= 0, labels[..., 1], labels[..., 0])
+    if labels.dtype == bool:
+        return found
+    if xp.issubdtype(labels.dtype, xp.floating):
+        return xp.where(unknown, xp.nan, found)
+    return xp.where(unknown, xp.minimum(labels[..., 0], 0) - 1, found)
+
+
+@functools.partial(Formula, static=1)
 def _probabilities(link: str, scores: Array) -> Array:
     if link == "softmax":
-        return jax.nn.softmax(scores)
-    return jax.nn.sigmoid(jnp.stack([-scores, scores], -1))
+        terms = xp.exp(scores - stop_gradient(scores.max(-1, keepdims=True)))
+        return terms / terms.sum(-1, keepdims=True)
+    return xp.stack([_sigmoid(-scores), _sigmoid(scores)], -1)
 
 
-@functools.partial(Program, static=1)
+_sigmoid = numpy_version(lambda scores: 1 / (1 + np.exp(-scores)))(jax.nn.sigmoid)
+
+
+@functools.partial(Formula, static=1)
 def linear_scores(vector: bool, theta: Array, intercept: Array, X: Matrix, offset: Any) -> Array:
     """Score the rows of X, which is shared by the members or has their batch axes.
 
@@ -222,6 +270,8 @@ def linear_scores(vector: bool, theta: Array, intercept: Array, X: Matrix, offse
         raise ValueError(f"X must have {theta.shape[-1]} columns, but has shape {X.shape}.")
     if X.ndim > 2 and batch and X.shape[:-2] != batch[2 - X.ndim :]:
         raise ValueError(f"X has shape {X.shape}, but the fit's batch is {batch}.")
+    count = math.prod(theta.shape[:-1]) * X.shape[-2]
+    refuse_oversized(f"{count:,} scores", count * X.dtype.itemsize, "Score fewer rows at a time.")
     if isinstance(X, SparseMatrix):
         scores = (X @ theta.reshape(-1, X.shape[1]).T).T.reshape(*theta.shape[:-1], len(X))
         scores += intercept[..., None]
@@ -231,27 +281,3 @@ def linear_scores(vector: bool, theta: Array, intercept: Array, X: Matrix, offse
         scores = matmul(X, theta[..., None])[..., 0] + intercept[..., None]
     scores = scores if offset is None else scores + offset
     return scores.swapaxes(-1, -2) if vector else scores
-
-
-def failure_report(status: ArrayLike) -> str:
-    """Say which members failed, why, and what to do. Empty if none did."""
-    codes = np.asarray(status)
-    lines = []
-    for kind, explanation in _EXPLANATIONS.items():
-        places = np.argwhere(codes == kind).tolist()
-        if not places:
-            continue
-        listed = ", ".join(str(p[0] if len(p) == 1 else tuple(p)) for p in places[:8])
-        listed += ", ..." if len(places) > 8 else ""
-        who = f"{len(places)} of {codes.size} members ({listed})" if codes.ndim else "The fit"
-        lines.append(f"{who} {explanation}.")
-    return "\n".join(lines)
-
-
-def warn_of_failures(status: Array, stacklevel: int) -> None:
-    """Warn once if a concrete status holds failures, blaming the frame `stacklevel` above."""
-    if is_traced(status):
-        return
-    # A NaN derivative shows by itself, and the one that is wanted may be the objective's.
-    if report := failure_report(np.where(np.asarray(status) == Status.NO_DERIVATIVE, 0, status)):
-        warnings.warn(report, ConvergenceWarning, stacklevel=stacklevel + 1)

@@ -1,23 +1,26 @@
 """The exact solution near a fit, and how it moves with the problem, by its KKT system."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero
-from jax.flatten_util import ravel_pytree
 
-from jaxerm._core.control import vary_together
+from jaxerm._core.control import select, vary_together
+from jaxerm._core.tolerances import DERIVATIVE_ERROR
+from jaxerm._fitting.conclusion import conclude
 from jaxerm._fitting.derivative_plan import DerivativePlan
-from jaxerm._fitting.result import Fit, Status
+from jaxerm._fitting.implicit import Known, divide, root
+from jaxerm._fitting.result import Fit
+from jaxerm._fitting.status import Status
 from jaxerm._fitting.task import Data
+from jaxerm._problem import kkt
 from jaxerm._problem.active_set import ActiveSet, Point
-from jaxerm._problem.kkt import residual, solve_kkt
 from jaxerm._problem.problem import Problem
-from jaxerm._runtime.chunks import map_marked, split_marked, with_chunked_vmap
+from jaxerm._runtime.chunks import map_marked, with_chunked_vmap
+from jaxerm._runtime.machine import Machine
+from jaxerm._runtime.precision import packed, unpacked
 from jaxerm.solvers import Newton
 from jaxerm.solvers._base import Incumbent, Stop
 from jaxerm.solvers._refinement import Refined
@@ -42,7 +45,7 @@ class Solution(NamedTuple):
 
     def divide(self, plan: DerivativePlan, rhs: Point) -> Point:
         """Solve the linearised KKT system, differentiably in everything."""
-        return _divide(plan, self.problem, self.exact.active, self.exact.point, rhs)
+        return divide(XlaPlan(plan), self.problem, self.exact.active, self.exact.point, rhs)
 
 
 def restated(plan: DerivativePlan, data: Data, fit: Fit) -> tuple[Problem, Array, Array]:
@@ -55,15 +58,6 @@ def restated(plan: DerivativePlan, data: Data, fit: Fit) -> tuple[Problem, Array
 
 def has_minimizer(fit: Fit) -> Array:
     return (fit.status != Status.NO_MINIMIZER.value) & (fit.status != Status.INVALID_INPUT.value)
-
-
-def sparse_jvp(function: Callable[[Any], Any], primal: Any, tangent: Any) -> tuple[Any, Any]:
-    """Differentiate in the perturbed leaves only: zeros cost products, and meet infinities."""
-    moving = jax.tree.map(lambda leaf: not isinstance(leaf, SymbolicZero), tangent)
-    leaves, merge = split_marked(primal, moving)
-    return jax.jvp(
-        lambda leaves: function(merge(leaves)), (leaves,), (split_marked(tangent, moving)[0],)
-    )
 
 
 def shared_problem(plan: DerivativePlan, data: Data) -> Problem:
@@ -105,7 +99,7 @@ def exact_solution(plan: DerivativePlan, problem: Problem, x: Array, exists: Arr
 
     arguments = vary_together(lax.stop_gradient((problem, x, exists)))
     exact = with_chunked_vmap(solve, plan.chunk)(arguments)
-    return exact._replace(point=root(plan, problem, exact.active, exact.point))
+    return exact._replace(point=root(XlaPlan(plan), problem, exact.active, exact.point))
 
 
 def _descend(plan: DerivativePlan, problem: Problem, x: Array, stop: Stop) -> Incumbent:
@@ -119,53 +113,63 @@ def _descend(plan: DerivativePlan, problem: Problem, x: Array, stop: Stop) -> In
     return best._replace(x=space.from_reduced(best.x))
 
 
-def _divide(
-    plan: DerivativePlan, problem: Problem, active: ActiveSet, point: Point, rhs: Point
-) -> Point:
-    # One flat vector, since JAX cannot transpose a solve whose right side has a constant leaf.
-    # Empty leaves stay out: an empty slice can make jaxlib 0.10 garble the LAPACK calls after it.
-    filled, merge = split_marked(lax.stop_gradient(rhs), jax.tree.map(jnp.size, rhs))
-    _, unravel = ravel_pytree(filled)
+class XlaPlan(NamedTuple):
+    """What `differentiable` needs of an engine."""
 
-    def unflatten(flat: Array) -> Point:
-        return merge(unravel(flat))
+    plan: DerivativePlan
 
-    def flatten(point: Point) -> Array:
-        return ravel_pytree([leaf for leaf in jax.tree.leaves(point) if leaf.size])[0]
+    @property
+    def machine(self) -> Machine:
+        return self.plan.form.machine
 
-    fixed = lax.stop_gradient((problem, active, point))
+    @property
+    def batch_chunk(self) -> int:
+        return self.plan.batch_chunk
 
-    def product(step: Array) -> Array:
-        _, image = jax.jvp(lambda at: residual(problem, active, at), (point,), (unflatten(step),))
-        return flatten(image)
+    def search(self, data: Data, fit: Fit, tol: Array) -> tuple[Fit, Any, Known]:
+        """Return the fit at the exact solution, that solution, and what is known of it."""
+        return self.plan.call(functools.partial(self._search, fit.theta.dtype), data, fit, tol)
 
-    def solve(arguments: Any) -> Point:
-        return solve_kkt(*arguments)[0]
+    def moving(self, data: Data, exact: Any) -> tuple[Array, Array, Array]:
+        """Return θ, the intercept and the objective, as functions of the data."""
 
-    def many(arguments: Any, marks: Any) -> Point:
-        """Factorise once if only the right side varies."""
-        chunk = plan.chunk if any(jax.tree.leaves(marks[:-1])) else plan.right_sides
-        return map_marked(solve, arguments, marks, chunk)
+        def moving(data: Data, exact: Any) -> tuple[Array, Array, Array]:
+            problem, (active, point) = shared_problem(self.plan, data), unpacked(exact)
+            point = root(self, problem, active, point)
+            theta, intercept = problem.coefficients(problem.canonical(point.x))
+            return data.without_held(theta), intercept, kkt.lagrangian(problem, active, point)
 
-    def inverse(_: Any, flat: Array) -> Array:
-        solution = with_chunked_vmap(solve, plan.chunk, many)((*fixed, unflatten(flat)))
-        # Zero stays zero, even for a member whose factor is NaN.
-        return jnp.where(flat.any(), flatten(solution), 0)
+        return self.plan.call(moving, data, exact)
 
-    return unflatten(lax.custom_linear_solve(product, flatten(rhs), inverse, symmetric=True))
+    def residual(self, problem: Problem, active: ActiveSet, point: Point) -> Point:
+        return kkt.residual(problem, active, point)
 
+    def solve_kkt(self, problem: Problem, active: ActiveSet, point: Point, right: Point) -> Point:
+        def solve(arguments: Any) -> Point:
+            return kkt.solve_kkt(*arguments)[0]
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def root(plan: DerivativePlan, problem: Problem, active: ActiveSet, point: Point) -> Point:
-    """Return `point`, as the function of the problem that keeps the KKT residual at zero."""
-    return point
+        def many(arguments: Any, marks: Any) -> Point:
+            """Factorise once if only the right side varies."""
+            chunk = self.plan.chunk if any(jax.tree.leaves(marks[:-1])) else self.plan.right_sides
+            return map_marked(solve, arguments, marks, chunk)
 
+        return with_chunked_vmap(solve, self.plan.chunk, many)((problem, active, point, right))
 
-def _root_jvp(plan: DerivativePlan, primals: Any, tangents: Any) -> tuple[Point, Point]:
-    problem, active, _ = primals
-    point = root(plan, *primals)  # Itself differentiable, which gives the higher orders.
-    _, drift = sparse_jvp(lambda problem: residual(problem, active, point), problem, tangents[0])
-    return point, _divide(plan, problem, active, point, jax.tree.map(jnp.negative, drift))
-
-
-root.defjvp(_root_jvp, symbolic_zeros=True)
+    def _search(self, dtype: Any, data: Data, fit: Fit, tol: Array) -> tuple[Fit, Any, Known]:
+        problem, exists, exact = Solution.near(self.plan, data, fit)
+        end = conclude(problem, exact.best, tol, True, dtype, self.plan.corrector)
+        solved = exists & (fit.converged | end.solved)
+        slopes_known = exact.identified | end.solved | problem.loss.smooth
+        known = Known(
+            solved & exact.settled & (exact.error <= DERIVATIVE_ERROR), solved & slopes_known
+        )
+        refined = fit.replace(
+            theta=data.without_held(end.theta),
+            intercept=end.intercept,
+            objective=end.objective,
+            gap=end.gap,
+            status=jnp.where(end.converged, Status.CONVERGED.value, jnp.int32(Status.STALLED)),
+        )
+        # A lost point may be infinite, and then even a cotangent of zero would come out as NaN.
+        pair = exact.active, select(solved, exact.point, jax.tree.map(jnp.zeros_like, exact.point))
+        return refined, packed(pair) if self.plan.widened else pair, known

@@ -12,7 +12,8 @@ from jaxerm._core.control import only_if, select
 from jaxerm._core.tolerances import ROUNDING_SHARE
 from jaxerm._fitting.conclusion import conclude
 from jaxerm._fitting.plan import Route
-from jaxerm._fitting.result import Fit, Status
+from jaxerm._fitting.result import Fit
+from jaxerm._fitting.status import Status
 from jaxerm._fitting.task import Task
 from jaxerm._problem.convergence import may_be_zero
 from jaxerm._problem.problem import Problem
@@ -119,7 +120,8 @@ def run_stage(
     met = stop.met(problem, best)
     end = conclude(problem, best, stop.tol, met, dtype, stage.corrector, thorough=index == last)
     # Float64 may hold an objective that the caller's dtype does not.
-    numbers, converged = end[:4], end.converged & (jnp.abs(end.objective) <= jnp.finfo(dtype).max)
+    numbers = task.data.without_held(end.theta), end.intercept, end.objective, end.gap
+    converged = end.converged & (jnp.abs(end.objective) <= jnp.finfo(dtype).max)
 
     unbounded = lacks_a_class(problem)
     status = jnp.int32(Status.STALLED)
@@ -133,7 +135,7 @@ def run_stage(
     theta, intercept, objective, gap = (jnp.where(valid, number, jnp.nan) for number in numbers)
     history = jax.tree.map(lambda a: a + problem.constant, best.history)
     fit = Fit(theta, intercept, objective, gap, best.steps, status, history)
-    fit = fit.replace(through_origin=not problem.design.intercept, link=task.data.link)
+    fit = fit.replace(through_origin=not problem.design.intercept, link=task.data.loss.link)
 
     # Steps that run out, where the library chose them and their number, have met rounding too.
     ample = (stop.max_steps >= Newton.default_steps) & (stage.solver is not None)

@@ -2,33 +2,38 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
-from jaxerm._core.arrays import check_rounding, to_array, to_exact_array
-from jaxerm._core.checks import as_shaped, cast
+from jaxerm._core.arrays import check_rounding, to_exact_array
+from jaxerm._core.checks import cast, check_shape
 from jaxerm._core.module import Requirement
+from jaxerm._core.weights import cast_weights
+from jaxerm._runtime.formula import eagerly
 
 
-def read_targets(y: Any, rows: tuple[int, ...], dtype: Any, matrix: bool) -> tuple[Any, int | None]:
+def rows_last(y: Any, rows: tuple[int, ...], matrix: bool) -> tuple[Any, int | None]:
     """Return y with the rows last, and its number of columns if it is a `matrix` of two or more.
 
     `rows` is the shape that a single target for each row has.
     """
-    y = to_exact_array(y, "y")
     columns = y.shape[-1] if matrix and y.shape[:-1] == rows and y.shape[-1] > 1 else None
-    rounded = as_shaped(y, "y", (*rows, columns) if columns else rows, dtype)
-    y, rounded = (a.swapaxes(-1, -2) if columns else a for a in (y, rounded))
-    check_rounding("y", y, rounded, -1, None)
-    return rounded, columns
+    check_shape(y, "y", (*rows, columns) if columns else rows)
+    return transposed(y) if columns else y, columns
+
+
+def rounded_targets(y: Any, dtype: Any) -> Any:
+    """Cast targets whose rows are last."""
+    check_rounding("y", y, rounded := cast(y, dtype), -1, None)
+    return rounded
 
 
 def read_weights(weights: Any, rows: tuple[int, ...], dtype: Any) -> Any:
     """Accept one weight for each row, with or without the batch axes."""
     if weights is None:
         return None
-    weights = to_array(weights, "weights")
-    return as_shaped(weights, "weights", rows[-max(weights.ndim, 1) :], dtype)
+    weights = to_exact_array(weights, "weights")
+    check_shape(weights, "weights", rows[-max(weights.ndim, 1) :])
+    return cast_weights(weights, dtype)
 
 
 def read_offset(offset: Any, rows: tuple[int, ...], dtype: Any, outputs: int | None) -> Any:
@@ -47,16 +52,20 @@ def read_offset(offset: Any, rows: tuple[int, ...], dtype: Any, outputs: int | N
             f"shape {exact.shape}."
         )
     offset = cast(exact, dtype)
-    xp = np if isinstance(offset, np.ndarray) else jnp
     if offset.ndim < len(own):
-        return xp.broadcast_to(offset, own[::-1])
-    return offset.swapaxes(-1, -2) if outputs else offset
+        return eagerly(lambda a: a.__array_namespace__().broadcast_to(a, own[::-1]), offset)
+    return transposed(offset) if outputs else offset
 
 
-def as_given(requirement: Requirement, transposed: bool) -> Requirement:
+def transposed(values: Any) -> Any:
+    """Swap the last two axes."""
+    return eagerly(lambda a: a.swapaxes(-1, -2), values)
+
+
+def as_given(requirement: Requirement, swapped: bool) -> Requirement:
     """Make a failure name its entry as the user would index it: by row, then output."""
     value: Any = requirement.value
     holds: Any = requirement.holds
-    if not transposed or np.shape(holds) != value.shape:
+    if not swapped or np.shape(holds) != value.shape:
         return requirement
-    return requirement._replace(value=value.swapaxes(-1, -2), holds=holds.swapaxes(-1, -2))
+    return requirement._replace(value=transposed(value), holds=transposed(holds))

@@ -11,7 +11,8 @@ from jax.tree_util import Partial
 from jaxerm._core.checks import finite, namespace, require, weight_requirements, within
 from jaxerm._core.control import select
 from jaxerm._core.module import Module, Requirement, static
-from jaxerm._designs import Design, Form, Matrix, prepare
+from jaxerm._designs import Compressed, Design, Form, Matrix, prepare, sparse
+from jaxerm._designs.matrices import zero_columns
 from jaxerm._fitting.targets import as_given
 from jaxerm._problem.linear_solvers import LinearSolver
 from jaxerm._problem.problem import Problem
@@ -23,6 +24,9 @@ from jaxerm.regularizers import Regularizer
 from jaxerm.regularizers._bounded import Bounded
 from jaxerm.solvers import Solver
 from jaxerm.solvers._base import Stop
+
+Unrounded = dict[str, np.ndarray]
+"""Those of X, y and the offset that were rounded to float32, as they were given, by name."""
 
 
 class Data(Module):
@@ -41,16 +45,13 @@ class Data(Module):
     """The number of scores for each row, if there are several."""
     offset: Array | None = None
     bounds: tuple[Array, Array] | None = None
+    holds: bool = static(default=False)
+    """Whether infinite weights of the regularizer may hold features at zero."""
 
     @property
     def has_columns(self) -> bool:
         """Whether y has an axis of outputs, before that of the rows."""
         return self.outputs is not None and not self.loss._coupled
-
-    @property
-    def link(self) -> str | None:
-        several = self.has_columns and not self.loss._classifies
-        return self.loss.link or ("identity" if several else None)
 
     def with_bounds(self, regularizer: Regularizer, outputs: int = 1) -> Regularizer:
         if self.bounds is None:
@@ -60,29 +61,40 @@ class Data(Module):
 
     def whole_regularizer(self) -> Regularizer:
         """Return one member's regularizer of the flat θ, with the bounds."""
+        regularizer = self.regularizer._finite()
         if self.outputs is None:
-            return self.with_bounds(self.regularizer)
-        flat = self.regularizer._for_outputs(self.X.shape[-1], self.outputs)
+            return self.with_bounds(regularizer)
+        flat = regularizer._for_outputs(self.X.shape[-1], self.outputs)
         return self.with_bounds(flat, self.outputs)
+
+    def without_held(self, theta: Array) -> Array:
+        """Remove what rounding leaves of one member's coefficients that are held at zero."""
+        if not self.holds:
+            return theta
+        held = self.regularizer._held()
+        return jnp.where(held[:, None] if self.outputs else held, 0, theta)
 
     def requirements(self) -> list[Requirement]:
         """List the conditions on all but X, whose check comes free with its column norms."""
-        weights = [] if self.weights is None else weight_requirements(self.weights)
-        own = [*self.loss.requirements(), *self.regularizer.requirements()]
-        own += convexity_requirements(self.loss, self.y)
+        found = [*self.loss.requirements(), *self.regularizer.requirements()]
+        found.append(as_given(self.loss._target_requirement(self.y), self.has_columns))
+        found += [] if self.weights is None else weight_requirements(self.weights)
+        found += convexity_requirements(self.loss, self.y)
         if self.offset is not None:
-            own.append(as_given(finite("offset", self.offset), self.outputs is not None))
-        targets = as_given(self.loss._target_requirement(self.y), self.has_columns)
-        return [targets, *weights, *own, *self._bound_requirements()]
+            found.append(as_given(finite("offset", self.offset), self.outputs is not None))
+        return [*found, *self._bound_requirements()]
 
     def _bound_requirements(self) -> list[Requirement]:
         if self.bounds is None:
             return []
         lower, upper = map(namespace(self.bounds).asarray, self.bounds)
+        held = self.regularizer._held() if self.holds else np.False_
+        allows_zero = ~held | ((lower <= 0) & (upper >= 0))
         return [
             within("lower", lower, -np.inf),
             within("upper", upper, -np.inf, ends="(]"),
             Requirement("lower", lower, lower <= upper, "at most upper"),
+            Requirement("A weight of inf", None, allows_zero, "on a feature whose bounds allow 0"),
         ]
 
     def with_invalid_replaced(self) -> Self:
@@ -121,7 +133,8 @@ class Data(Module):
         return weights / weights.sum(-1, keepdims=True)
 
     def design(self, weights: Array, form: Form) -> Design:
-        return prepare(self.X, weights, self.intercept, form, self.outputs)
+        X = zero_columns(self.X, self.regularizer._held()) if self.holds else self.X
+        return prepare(X, weights, self.intercept, form, self.outputs)
 
     def problem(self, design: Design, linear_solver: LinearSolver) -> Problem:
         terms = self.y, self.normalized_weights(), self.loss, self.whole_regularizer()
@@ -140,6 +153,8 @@ class Task(Module):
     machine: Machine = static()
     float64: bool | None = static(default=None)
     """Whether float32 may fall back on float64; None leaves it to the plan."""
+    engine: str | None = static(default=None)
+    """The engine that the caller chose, if any."""
     metric_weights: Array | None = None
     """Weights that sum to one, for what a batch shares. By default the mean of the members'."""
 
@@ -149,6 +164,11 @@ class Task(Module):
 
     def with_data(self, **fields: Any) -> Self:
         return self.replace(data=self.data.replace(**fields))
+
+    def laid_out(self) -> Self:
+        """Turn a `Compressed` X, which only the kernels read, into a `SparseMatrix`."""
+        X = self.data.X
+        return self.with_data(X=sparse(X.to_scipy())) if isinstance(X, Compressed) else self
 
 
 class Batch(NamedTuple):
@@ -171,10 +191,21 @@ class Batch(NamedTuple):
         """Tell whether any array at or under this path has the batch axis."""
         return any(f"{name}.".startswith(f"{part}.") for name in self.varying)
 
+    def own_designs(self, holds: bool) -> bool:
+        """Tell whether the members differ in X, or in which of its columns are held at zero."""
+        return self.varies("data.X") or (holds and self.varies("data.regularizer.weights"))
+
     def marks(self, tree: Any, under: str = "") -> Any:
         """Mark the leaves that have the batch axis, in a task or its part at the path `under`."""
         prefix = under and f"{under}."
         return jax.tree.map_with_path(lambda path, _: prefix + _name(path) in self.varying, tree)
+
+    def by_member_and_feature(self, regularizer: Regularizer) -> Regularizer:
+        """Give each batched number a second axis, to broadcast against the features."""
+        marks = self.marks(regularizer, "data.regularizer")
+        return jax.tree.map(
+            lambda a, mark: a.reshape(len(a), -1) if mark else a, regularizer, marks
+        )
 
     def split(self, task: Task) -> tuple[list[Array], Partial]:
         """Return the arrays with the batch axis, and what builds a task around others like them."""

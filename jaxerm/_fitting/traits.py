@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxerm._core.checks import is_traced
 from jaxerm._core.tolerances import default_tol
-from jaxerm._designs import SparseMatrix
+from jaxerm._designs import Compressed, SparseMatrix
 from jaxerm._designs.matrices import partial_sums, stored_entries
 from jaxerm._fitting.task import Batch, Task
 from jaxerm._runtime.chunks import split_marked
@@ -54,6 +54,8 @@ class Traits(NamedTuple):
     """Whether there is no regularizer."""
     restrained: bool
     """Whether its numbers are known to leave no direction free."""
+    holds: bool
+    """Whether infinite weights may hold features at zero."""
     spectral: bool
     """Whether `Spectral` takes the loss with the regularizer."""
 
@@ -92,7 +94,10 @@ class Traits(NamedTuple):
         spelt_out, float64 = terms_of(regularizer), data.X.dtype == np.float64
         terms, has_terms = spelt_out or Terms(), spelt_out is not None
         known = (second_order := is_semismooth(regularizer)) and not is_traced(data.regularizer)
-        free = data.regularizer.map_numbers(np.asarray).unrestrained() if known else True
+        free: Any = True
+        if known:
+            concrete = data.regularizer.map_numbers(np.asarray)
+            free = (batch.by_member_and_feature(concrete) if batch else concrete).unrestrained()
         exhaustive = not is_traced(stop) and bool(
             np.asarray(stop.tol) <= data.X.dtype.type(default_tol(loss.smooth, float64))
             and np.asarray(stop.max_steps) >= Newton.default_steps
@@ -107,7 +112,7 @@ class Traits(NamedTuple):
             entries=stored_entries(X),
             partial_sums=partial_sums(X),
             dense_columns=(X._full if isinstance(X, SparseMatrix) else X).shape[-1],
-            sparse=isinstance(X, SparseMatrix),
+            sparse=isinstance(X, SparseMatrix | Compressed),
             smooth=loss.smooth,
             quadratic=loss.quadratic,
             classifies=loss._classifies,
@@ -122,6 +127,7 @@ class Traits(NamedTuple):
             uniform=all(number.ndim == 0 for number in varying),
             absent=has_terms and terms.l1 is None and terms.l2 is None and not terms.limits,
             restrained=not is_traced(free) and not np.any(free),
+            holds=data.holds,
             spectral=Spectral.takes(loss, regularizer),
             solver=None if task.solver is None else type(task.solver),
             warm=task.init is not None,

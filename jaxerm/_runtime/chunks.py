@@ -12,7 +12,9 @@ from jax import lax
 from jax.tree_util import Partial
 
 from jaxerm._core.checks import namespace
+from jaxerm._core.namespace import in_numpy
 from jaxerm._runtime.devices import across_devices, mesh_for
+from jaxerm._runtime.formula import eagerly
 from jaxerm._runtime.machine import Machine, machine_of
 
 
@@ -23,7 +25,7 @@ def batch_size(members: Any) -> int:
 
 def take(members: Any, chosen: Any) -> Any:
     """Index the leaves' leading axis."""
-    return jax.tree.map(lambda leaf: leaf[chosen], members)
+    return eagerly(lambda tree, at: jax.tree.map(lambda leaf: leaf[at], tree), members, chosen)
 
 
 def equal_parts(size: int, longest: int) -> tuple[np.ndarray, int]:
@@ -51,6 +53,8 @@ def map_chunks(
 ) -> Any:
     """Compute `jax.vmap(function)(members)`, `chunk` members at a time. Call it under `jit`.
 
+    NumPy has no `vmap`, so there the function gets a whole chunk, and must broadcast over it.
+
     Args:
         function: Maps one member to a pytree. Bind what the members share with
             `jax.tree_util.Partial`: an array that has a mesh cannot be closed over on another.
@@ -58,6 +62,8 @@ def map_chunks(
         chunk: The most members that a device takes at once. With 1 there is no `vmap`.
         spread: The machine among whose devices to divide the members, if any.
     """
+    if in_numpy():
+        return map_parts(function, members, chunk, staged=False)
     size = batch_size(members)
     if spread is not None and (mesh := mesh_for(spread)) is not None:
         if extra := -size % mesh.size:

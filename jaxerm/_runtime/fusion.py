@@ -8,12 +8,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxerm._core.control import any_member, loop, vary_together
+from jaxerm._core.namespace import numpy_version
 from jaxerm._runtime.chunks import equal_parts, map_parts
 from jaxerm._runtime.machine import machine_of
 
 _BLOCK_BYTES = 2**18
 
 
+@numpy_version(lambda values: values)
 def fusion_barrier(values: Array) -> Array:
     """Return the values, but keep a CPU's reductions from working them out again for themselves.
 

@@ -12,10 +12,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxerm._core.arithmetic import epsilon, matmul
 from jaxerm._core.control import any_member, loop
+from jaxerm._core.namespace import numpy_version
 from jaxerm._runtime.chunks import map_marked, with_chunked_vmap
 from jaxerm._runtime.machine import Machine, machine_of
 
@@ -43,27 +45,50 @@ def _guarded(
     return lambda *arguments: with_chunked_vmap(one, chunk, many)(arguments)
 
 
+def _or_nan(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Make one of NumPy's factorisations fail as JAX's do: with NaN, and no exception."""
+
+    def attempt(matrix: np.ndarray) -> Any:
+        try:
+            return function(matrix)
+        except np.linalg.LinAlgError:
+            return jax.tree.map(
+                lambda a: a * np.nan, function(np.eye(len(matrix), dtype=matrix.dtype))
+            )
+
+    return attempt
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def eigh(matrix: Array, machine: Machine | None = None) -> tuple[Array, Array]:
-    """Return the rising eigenvalues of a symmetric matrix, and its eigenvectors as columns."""
+def _eigh(matrix: Array, machine: Machine | None = None) -> tuple[Array, Array]:
     decompose = functools.partial(lax.linalg.eigh, symmetrize_input=False)
     vectors, values = _guarded(decompose, machine)(matrix)
     return values, vectors
 
 
-@eigh.defjvp
+@_eigh.defjvp
 def _eigh_jvp(machine: Machine | None, primals: tuple[Array], tangents: tuple[Array]) -> Any:
-    values, vectors = eigh(*primals, machine)
+    values, vectors = _eigh(*primals, machine)
     rotated = matmul(vectors.T, matmul(tangents[0], vectors))
     identity = jnp.eye(len(values), dtype=values.dtype)
     mixing = (1 / (identity + values - values[:, None]) - identity) * rotated
     return (values, vectors), (jnp.diagonal(rotated), matmul(vectors, mixing))
 
 
-@jax.custom_jvp
+@numpy_version(_or_nan(np.linalg.eigh))
+def eigh(matrix: Array, machine: Machine | None = None) -> tuple[Array, Array]:
+    """Return the rising eigenvalues of a symmetric matrix, and its eigenvectors as columns."""
+    return _eigh(matrix, machine)
+
+
+@numpy_version(_or_nan(lambda matrix: np.linalg.inv(np.linalg.cholesky(matrix))))
 def inverse_cholesky(matrix: Array) -> Array:
     """Return the inverse of a positive definite matrix's lower Cholesky factor."""
+    return _inverse_cholesky(matrix)
 
+
+@jax.custom_jvp
+def _inverse_cholesky(matrix: Array) -> Array:
     def invert(matrix: Array) -> Array:
         identity = jnp.eye(len(matrix), dtype=matrix.dtype)
         lower = lax.linalg.cholesky(matrix)
@@ -72,13 +97,14 @@ def inverse_cholesky(matrix: Array) -> Array:
     return _guarded(invert, None)(matrix)
 
 
-@inverse_cholesky.defjvp
+@_inverse_cholesky.defjvp
 def _inverse_cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    inverse = inverse_cholesky(*primals)
+    inverse = _inverse_cholesky(*primals)
     change = matmul(inverse, matmul(tangents[0], inverse.T))
     return inverse, -matmul(jnp.tril(change) - jnp.diag(jnp.diagonal(change)) / 2, inverse)
 
 
+@numpy_version(np.linalg.qr)
 def qr(matrix: Array, machine: Machine | None = None) -> tuple[Array, Array]:
     """Return the thin QR factors. They cannot be differentiated."""
     return _guarded(jnp.linalg.qr, machine)(matrix)

@@ -7,7 +7,6 @@ import functools
 import math
 import numbers
 import os
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -135,16 +134,23 @@ def machine_of(*trees: Any) -> Machine:
     return _detect(getattr(default, "platform", default))
 
 
+def refuse_oversized(what: str, nbytes: int, remedy: str) -> None:
+    """Refuse arrays that the device cannot hold twice, as it must while their parts are joined."""
+    if 2 * nbytes > (memory := machine_of().memory):
+        raise ValueError(
+            f"{what} would take {format_bytes(nbytes)}, which is more than half of the device's "
+            f"{format_bytes(memory)} of memory. {remedy}"
+        )
+
+
 @functools.cache
 def _detect(platform: str) -> Machine:
     local, devices = jax.local_devices(backend=platform), jax.device_count(platform)
     if (platform := local[0].platform) == "cpu":
         if jaxlib.version.__version_info__ == (0, 10, 2):
-            warnings.warn(
-                "jaxlib 0.10.2 compiles some sums wrongly on a CPU, so no result can be trusted. "
-                "Run: pip install 'jax!=0.10.2'",
-                RuntimeWarning,
-                stacklevel=1,
+            raise RuntimeError(
+                "jaxlib 0.10.2 compiles some sums wrongly on a CPU, so no result could be trusted. "
+                "Run: pip install 'jax!=0.10.2'"
             )
         # Several devices each have a thread already.
         threads = None if devices == 1 else 1
@@ -157,24 +163,40 @@ def _detect(platform: str) -> Machine:
 
 
 def _host_memory(root: Path = Path("/")) -> int:
-    """Return the host's memory, or the least limit of the control groups around this process."""
+    """Return the host's memory, or the least limit on this process or its control groups."""
     if not hasattr(os, "sysconf"):
         return _UNKNOWN_MEMORY
+    import resource  # Like sysconf, it is absent on Windows.
+
     sizes = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    sizes += {resource.getrlimit(resource.RLIMIT_AS)[0]} - {resource.RLIM_INFINITY}
+    for path in _control_files(root, "memory.max", "memory", "memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):  # No such file, or "max".
+            sizes.append(int(path.read_text()))
+    return min(sizes)
+
+
+@functools.cache
+def _cores(root: Path = Path("/")) -> int:
+    """Count the cores that the process's affinity and any container's quota allow.
+
+    joblib does the same, but importing it takes ten times as long as a first fit.
+    """
+    counts = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()]
+    for path in _control_files(root, "cpu.max", "cpu", "cpu.cfs_quota_us"):
+        with contextlib.suppress(OSError, ValueError):
+            quota, *period = map(int, path.read_text().split())
+            period = period or [int(path.with_name("cpu.cfs_period_us").read_text())]
+            counts += [math.ceil(quota / period[0])] * (quota > 0)
+    return min(count or 1 for count in counts)
+
+
+def _control_files(root: Path, name: str, controller: str, old_name: str) -> Iterator[Path]:
+    """List where a limit may stand, in versions 2 and 1 of the control groups of this process."""
     groups = [Path()]
     with contextlib.suppress(OSError):
         lines = (root / "proc/self/cgroup").read_text().splitlines()
         groups += [Path(line.split(":", 2)[-1].lstrip("/")) for line in lines]
     for group in {outer for inner in groups for outer in (inner, *inner.parents)}:
-        for name in (group / "memory.max", "memory" / group / "memory.limit_in_bytes"):
-            with contextlib.suppress(OSError, ValueError):  # No such file, or "max".
-                sizes.append(int((root / "sys/fs/cgroup" / name).read_text()))
-    return min(sizes)
-
-
-@functools.cache
-def _cores() -> int:
-    """Count the cores that the process's affinity and any container's quota allow."""
-    import joblib
-
-    return joblib.cpu_count()
+        yield root / "sys/fs/cgroup" / group / name
+        yield root / "sys/fs/cgroup" / controller / group / old_name

@@ -11,17 +11,22 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from jaxerm._core.checks import is_traced
+from jaxerm._core.namespace import numpy_version
 from jaxerm._runtime.chunks import split_marked
+from jaxerm._runtime.platforms import transposed
 
 _call = core.Primitive("with_float64")
 _call.multiple_results = True
+_convert = numpy_version(np.asarray)(lax.convert_element_type)
 
 
+@numpy_version(lambda function, *arguments: function(*arguments))
 def with_float64(function: Callable[..., Any], *arguments: Any) -> Any:
     """Call a function that may use float64 within."""
     with jax.enable_x64(True):
@@ -40,7 +45,7 @@ def with_float64(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def cast_floats(tree: Any, dtype: Any) -> Any:
     """Convert the floating-point leaves."""
-    return jax.tree.map(lambda a: lax.convert_element_type(a, dtype) if _is_float(a) else a, tree)
+    return jax.tree.map(lambda a: _convert(a, dtype) if _is_float(a) else a, tree)
 
 
 def packed(tree: Any) -> Any:
@@ -102,19 +107,10 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], jaxpr: core.ClosedJa
 
 
 def _transpose(cotangents: Sequence[Any], *arguments: Any, jaxpr: core.ClosedJaxpr) -> Any:
-    linear = [ad.is_undefined_primal(argument) for argument in arguments]
-    types = [kind for kind, is_linear in zip(jaxpr.in_avals, linear, strict=True) if is_linear]
+    def call(turn: Callable[..., Any], *given: Any) -> Any:
+        return with_float64(turn(core.jaxpr_as_fun(jaxpr)), *given)
 
-    def transposed(known: list[Array], cotangents: list[Array]) -> Any:
-        def apply(*unknown: Array) -> list[Array]:
-            supplies = iter(known), iter(unknown)
-            return core.jaxpr_as_fun(jaxpr)(*(next(supplies[flag]) for flag in linear))
-
-        return jax.linear_transpose(apply, *types)(cotangents)
-
-    known = [a for a, is_linear in zip(arguments, linear, strict=True) if not is_linear]
-    found = iter(with_float64(transposed, known, list(map(ad.instantiate_zeros, cotangents))))
-    return [next(found) if is_linear else None for is_linear in linear]
+    return transposed(call, cotangents, arguments, jaxpr)
 
 
 mlir.register_lowering(_call, _lower)

@@ -8,7 +8,6 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxerm._core.caller import warn
 from jaxerm._core.checks import as_count, as_key, is_traced, namespace
 from jaxerm._core.module import Module, static
 from jaxerm._core.names import numbered
@@ -87,8 +86,11 @@ def _from_pairs(pairs: Iterable[Any], n: int) -> Folds:
             f"folds must be pairs (training, held-out), each with some indices below {n}: {error}."
         ) from None
     train, test = splits = splits.reshape(-1, 2, n).swapaxes(0, 1)
-    if np.any(train * test):
-        warn("Some folds train on rows that they hold out, so their losses are optimistic.")
+    if len(overlap := np.argwhere((train > 0) & (test > 0))):
+        raise ValueError(
+            "Fold {} trains on row {}, which it also holds out, so its loss would be optimistic. "
+            "Keep each fold's two sets of rows apart.".format(*overlap[0])
+        )
     if not len(test):
         return Folds(0, None)
     fold = np.where(test.any(0), (test > 0).argmax(0), -1).astype(np.int32)

@@ -1,49 +1,66 @@
-"""Standard errors of the coefficients, from the curvature at the solution."""
+"""Standard errors of the coefficients, with their p-values and confidence intervals."""
 
-import functools
-import math
-import statistics
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, Unpack, get_args
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from numpy.polynomial.chebyshev import chebinterpolate, chebval
 
-from jaxerm._core.arithmetic import divide, matmul, safe_sqrt
+from jaxerm._core.arrays import to_exact_array
 from jaxerm._core.checks import is_traced, require, within
 from jaxerm._core.module import static
+from jaxerm._core.names import listed
 from jaxerm._core.result import Result
-from jaxerm._core.tolerances import DERIVATIVE_ERROR
 from jaxerm._fitting import (
     Data,
     DerivativePlan,
     Fit,
-    Solution,
+    FitOptions,
     Traits,
     derivative_plans,
     read_call,
-    report,
     solve,
+    takes_fit_options,
 )
-from jaxerm._runtime.compilation import Program
-from jaxerm._runtime.linalg import inverse_cholesky
+from jaxerm._fitting.solution import has_minimizer
+from jaxerm._runtime.formula import eagerly
+from jaxerm._selection.covariance import LEAST_FREEDOM, dependence, estimate
 from jaxerm.losses import Loss
 from jaxerm.regularizers import Regularizer
 
+WeightKind = Literal["sampling", "frequency", "precision"]
+
 _MOST_COEFFICIENTS = 4096
-_COLUMNS_AT_ONCE = 32
+_DEGREE = 48
+"""A polynomial of this degree in 1/ν gives Student's quantiles to nine digits."""
 
 
-def _quantile(level: float) -> float:
-    return statistics.NormalDist().inv_cdf((1 + level) / 2)
+def _quantile(level: float, freedom: Any) -> Any:
+    """Return the q with P(|T| <= q) = level, for Student's T, or a normal T if freedom is None."""
+    from scipy.special import ndtri, stdtrit
+
+    tail = (1 - float(level)) / 2
+    if freedom is None:
+        return -float(ndtri(tail))
+    if not is_traced(freedom):
+        return -stdtrit(np.asarray(freedom, np.float64), tail).astype(freedom.dtype)
+    # JAX has no such function, so interpolate SciPy's: log q is smooth in x = 1/ν - 1 ∈ [-1, 1].
+    curve = chebinterpolate(lambda x: np.log(-stdtrit(1 / (x + 1), tail)), _DEGREE)
+    return lax.exp(chebval(1 / freedom - 1, curve)).astype(freedom.dtype)
+
+
+def _p_value(ratio: np.ndarray, freedom: Any) -> np.ndarray:
+    from scipy.special import ndtr, stdtr
+
+    below = -np.abs(ratio, dtype=np.float64)
+    return 2 * (ndtr(below) if freedom is None else stdtr(freedom, below))
 
 
 class StandardErrors(Result):
     """A fit, and the spread that its coefficients would have from one sample to the next.
 
-    The table has normal z values, two-sided p-values and 95% intervals.
+    The table has z = estimate/stderr, its two-sided p-value, and a 95% interval.
 
     Attributes:
         fit: The fit.
@@ -51,6 +68,8 @@ class StandardErrors(Result):
         intercept_stderr: That of the intercept, or 0 if none was fitted.
         covariance: The covariance of `theta.ravel()`, followed by any intercept.
         robust: Whether it is the sandwich estimate.
+        degrees_of_freedom: Those of Student's t, from which p-values and intervals come: the rows
+            less the coefficients. None means the normal law, where no variance was estimated.
     """
 
     fit: Fit
@@ -58,14 +77,25 @@ class StandardErrors(Result):
     intercept_stderr: Array
     covariance: Array
     robust: bool = static(default=False)
+    degrees_of_freedom: Array | None = None
+
+    @property
+    def _freedom(self) -> Any:
+        """The degrees of freedom, with axes to broadcast against θ."""
+        freedom, axes = self.degrees_of_freedom, 2 if self.fit.outputs else 1
+        return None if freedom is None else eagerly(lambda a: a[..., *[None] * axes], freedom)
 
     def interval(self, level: float = 0.95) -> tuple[Array, Array]:
-        """Return the ends of a normal confidence interval for each entry of θ."""
+        """Return the ends of a confidence interval for each entry of θ."""
         if np.ndim(level):
             raise ValueError("level must be a scalar.")
         require([within("level", level, 0, 1, "()")])
-        reach = _quantile(level) * self.stderr
-        return self.fit.theta - reach, self.fit.theta + reach
+
+        def ends(errors: StandardErrors) -> tuple[Array, Array]:
+            reach = _quantile(level, errors._freedom) * errors.stderr
+            return errors.fit.theta - reach, errors.fit.theta + reach
+
+        return eagerly(ends, self)
 
     def columns(self) -> dict[str, Any]:
         fit, axis = self.fit, -2 if self.fit.outputs else -1
@@ -82,32 +112,46 @@ class StandardErrors(Result):
         if fit.outputs:
             terms["output"] = np.fromiter(fit.output_names or range(fit.outputs), object)[place[-1]]
         with np.errstate(all="ignore"):
-            z, reach = estimate / stderr, _quantile(0.95) * stderr
-        tests = {"z": z, "p": np.vectorize(math.erfc)(np.abs(z) / math.sqrt(2))}
+            z, reach = estimate / stderr, _quantile(0.95, self._freedom) * stderr
+        tests = {"z": z, "p": _p_value(z, self._freedom)}
         ends = {"lower": estimate - reach, "upper": estimate + reach}
         return terms | {"estimate": estimate, "stderr": stderr} | tests | ends
 
     def heading(self) -> str:
-        return f"{'Robust' if self.robust else 'Model-based'} standard errors, with 95% intervals"
+        kind = "Robust" if self.robust else "Model-based"
+        law = "the normal law" if self.degrees_of_freedom is None else "Student's t"
+        if self.degrees_of_freedom is not None and not np.ndim(self.degrees_of_freedom):
+            law += f" with {round(float(self.degrees_of_freedom), 1):,.10g} degrees of freedom"
+        return f"{kind} standard errors, and 95% intervals from {law}"
 
 
+@takes_fit_options
 def standard_errors(
     X: Any,
     y: Any,
     loss: str | Loss,
     regularizer: Regularizer | None = None,
     robust: bool = False,
-    **options: Any,
+    *,
+    weight_kind: WeightKind | None = None,
+    **options: Unpack[FitOptions],
 ) -> StandardErrors:
-    """Fit as `fit` does, and estimate the covariance H⁻¹MH⁻¹/n, with H the objective's Hessian.
+    """Fit as `fit` does, and estimate the covariance H⁻¹MH⁻¹, with H the objective's Hessian.
 
     Model-based errors take M and the loss's part of H from Fisher's information. They need the
     square, logistic, softmax or a log-link loss; that of the square, gamma and Tweedie losses is
     scaled by Pearson's dispersion, over the residual degrees of freedom. `robust` errors take M
     from the rows' gradients (Huber, 1967; White's HC0), and serve any smooth loss.
 
-    Weights count as repeated rows, so n is their sum. Under an l2 penalty the errors measure the
-    spread, and not the bias. Nothing else may restrain θ. They are NaN if the fit fails.
+    Under an l2 penalty the errors measure the spread, and not the bias. Nothing else may restrain
+    θ. They are NaN if the fit fails. Collinear columns or too few rows raise `ValueError`, or give
+    NaN inside `jit` and `vmap`.
+
+    Args:
+        weight_kind: What the `weights` mean; needed if and only if there are some. "sampling"
+            weights are inverse probabilities of selection, at any scale, and always give robust
+            errors. "frequency" weights count repeated rows. "precision" weights divide each row's
+            variance, as in weighted least squares. Rows of weight zero never count.
 
     >>> X, y = jnp.ones((4, 1)), jnp.array([1.0, 1.0, 3.0, 3.0])
     >>> je.standard_errors(X, y, "square").stderr.round(4).tolist()
@@ -115,20 +159,45 @@ def standard_errors(
     """
     if not isinstance(robust, bool | np.bool_):
         raise ValueError(f"robust must be True or False, not {robust!r}.")
-    task, _ = read_call("fit", X, y, loss, regularizer, **options)
-    traits = Traits.of(task)
-    _refuse_meaningless(task.data, traits, robust)
-    fit = report(task, solve(task))
-    plan = derivative_plans(traits, task.machine)[-1]
-    stderr, last, covariance, determined = _estimate(plan, bool(robust), task.data, fit)
-    if not is_traced(determined) and fit.converged and not determined:
+    call = read_call("fit", X, y, loss, regularizer, **options)
+    data, traits = call.task.data, Traits.of(call.task)
+    _check_weight_kind(weight_kind, data.weights is not None)
+    robust, repeated = bool(robust) or weight_kind == "sampling", weight_kind == "frequency"
+    _refuse_meaningless(data, traits, robust)
+    fit = solve(call.task, unrounded=call.unrounded)
+    plan = derivative_plans(traits, call.task.machine)[-1]
+    weight = _total_weight(options.get("weights"), data)
+    found = estimate(plan, robust, repeated, data, fit, weight)
+    fit = call.described(fit)
+    # Collinear columns may also be why the solver stopped short, so this comes before its warning.
+    undetermined = eagerly(lambda fit, known: has_minimizer(fit) & ~known, fit, found.determined)
+    if not is_traced(undetermined) and undetermined:
+        raise ValueError(_why_undetermined(plan, repeated, *lax.stop_gradient((data, fit, weight))))
+    call.warn_of_failures(fit)
+    freedom = found.degrees_of_freedom if robust or data.loss._dispersed else None
+    return StandardErrors(
+        fit, found.stderr, found.intercept_stderr, found.covariance, robust, freedom
+    )
+
+
+def _check_weight_kind(kind: Any, weighted: bool) -> None:
+    if not weighted and kind is not None:
+        raise ValueError(f"weight_kind={kind!r} describes weights, but weights= was not given.")
+    if weighted and kind not in get_args(WeightKind):
         raise ValueError(
-            "The data do not determine the coefficients, so they have no standard errors: some "
-            "columns are collinear, or there are no more rows (or total weight) than coefficients. "
-            "Drop columns, such as one level of each category, or add an L2Penalty."
+            f"Standard errors depend on what the weights mean, and weight_kind is {kind!r}. Pass "
+            "weight_kind='sampling' for survey or inverse-probability weights, 'frequency' for "
+            "counts of repeated rows, or 'precision' for inverse variances."
         )
-    named = fit._named(X, y)
-    return StandardErrors(named, stderr, last, covariance, bool(robust))
+
+
+def _total_weight(given: Any, data: Data) -> Any:
+    """Add up the weights as they were given, since those of `data` may have been rescaled."""
+    weights = data.row_weights() if given is None else to_exact_array(given, "weights")
+    if is_traced(weights):
+        return weights.astype(data.X.dtype).sum()
+    with np.errstate(over="ignore"):
+        return np.sum(np.asarray(weights), dtype=np.float64).astype(data.X.dtype)
 
 
 def _refuse_meaningless(data: Data, traits: Traits, robust: bool) -> None:
@@ -149,60 +218,37 @@ def _refuse_meaningless(data: Data, traits: Traits, robust: bool) -> None:
         )
 
 
-@functools.partial(Program, static=2)
-def _estimate(plan: DerivativePlan, robust: bool, data: Data, fit: Fit) -> tuple[Array, ...]:
-    return plan.call(functools.partial(_sandwich, plan, robust), data, fit)
-
-
-def _sandwich(plan: DerivativePlan, robust: bool, data: Data, fit: Fit) -> tuple[Array, ...]:
-    problem, _, exact = Solution.near(plan, data, fit)
-    x, total = exact.point.x, data.row_weights().sum()
-    u, identity = problem.loss_inputs(x), jnp.eye(x.size, dtype=x.dtype)
-    slopes = problem.sign * problem.loss.phi_prime(u)
-    bend = problem.curvature(u) if robust else data.loss._information(problem.loss, u)
-    design, ridge = (
-        problem.linearized(bend).design,
-        problem.pad(problem.model.curvature(problem.theta(x), x[:0])),
-    )
-
-    def gram(weigh: Callable[[Array], Array]) -> Array:
-        def column(unit: Array) -> Array:
-            return design.rmatvec(problem.weights * weigh(design.matvec(unit)))
-
-        return lax.map(column, identity, batch_size=_COLUMNS_AT_ONCE)
-
-    information = gram(lambda scores: bend * scores)
-    moving = jnp.logical_not(problem.redundant(ridge == 0))
-    scale = moving * divide(1, safe_sqrt(jnp.diagonal(information) + ridge))
-    root = inverse_cholesky(
-        (information + jnp.diag(ridge)) * scale * scale[:, None] + jnp.diag(scale == 0)
-    )
-    inverse = matmul(root.T, root) * scale * scale[:, None]
-    spare = total - jnp.sum(inverse * information) / (
-        1 if problem.loss._coupled else len(jnp.atleast_2d(u))
-    )
-    determined = x.size**0.5 * problem.eps * jnp.sum(root * root) <= DERIVATIVE_ERROR
-    determined &= jnp.all((scale > 0) == moving) & (spare > 1 / 2)
-
-    if robust:
-        middle = gram(lambda scores: slopes * jnp.atleast_2d(slopes * scores).sum(0))
-    elif data.loss._dispersed:
-        spread = safe_sqrt(bend)
-        pearson = jnp.atleast_2d(divide(slopes, spread))
-        dispersion = problem.output_means(pearson, pearson) * total / spare
-        middle = gram(
-            lambda t: spread * matmul(dispersion, jnp.atleast_2d(spread * t)).reshape(t.shape)
+def _why_undetermined(
+    plan: DerivativePlan, repeated: bool, data: Data, fit: Fit, weight: Array
+) -> str:
+    """Name the one reason why a fit has no standard errors, and its remedy."""
+    found, rows = jax.device_get(dependence(plan, data)), np.count_nonzero(data.row_weights())
+    names = fit.feature_names or range(len(found.features))
+    columns = [names[j] for j in np.flatnonzero(found.features)]
+    # The softmax spends a set of coefficients on each class but one.
+    sets = fit.theta.shape[-1] - 1 if data.loss._coupled and not columns else 1
+    size, spent = sets * (len(names) + data.intercept), sets * found.coefficients + LEAST_FREEDOM
+    if repeated and weight <= spent:
+        return (
+            f"The frequency weights add up to {weight:.6g} rows, too few for {size} coefficients. "
+            "If they are not counts, pass weight_kind='sampling' or 'precision'."
         )
-    else:
-        middle = information
-
-    def as_returned(x: Array) -> Array:
-        theta, intercept = problem.coefficients(problem.canonical(x))
-        return jnp.append(theta, intercept) if data.intercept else theta.ravel()
-
-    response = matmul(jax.jacfwd(as_returned)(x), inverse)
-    covariance = matmul(matmul(response, middle), response.T) / total
-    covariance = jnp.where(determined & fit.converged, (covariance + covariance.T) / 2, jnp.nan)
-    errors, count = safe_sqrt(jnp.maximum(jnp.diagonal(covariance), 0)), fit.theta.size
-    last = errors[count:].reshape(fit.intercept.shape) if data.intercept else 0 * fit.intercept
-    return errors[:count].reshape(fit.theta.shape), last, covariance, determined
+    if rows <= spent and (columns or not repeated):
+        counted = "rows" if data.weights is None else "rows of positive weight"
+        return (
+            f"Standard errors need more rows than coefficients, but there are {rows} {counted} "
+            f"for {size} coefficients. Use fewer columns, or a stronger L2Penalty."
+        )
+    if len(columns) == 1 and not found.intercept:
+        return f"Column {columns[0]!r} is zero in every row that counts, so drop it."
+    if columns:
+        return (
+            f"Column{'s' * (len(columns) > 1)} {listed(columns)}"
+            f"{' and the intercept' * bool(found.intercept)} are collinear, so the data do not "
+            "determine their coefficients. Drop one column of each collinear set, such as one "
+            "level of each category, or add an L2Penalty."
+        )
+    return (
+        f"{type(data.loss).__name__} has no curvature at the solution on too many rows, so the "
+        "Hessian is singular. Add an L2Penalty, or use `bootstrap`."
+    )

@@ -1,34 +1,40 @@
 """Approximate leave-one-out risk, from one fit."""
 
 import functools
-import warnings
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jaxerm._core.arithmetic import matmul
+from jaxerm._core.arithmetic import epsilon, matmul
 from jaxerm._core.arrays import is_sparse, to_exact_array
+from jaxerm._core.caller import warn
 from jaxerm._core.checks import is_traced
 from jaxerm._core.control import only_if
+from jaxerm._core.namespace import xp
+from jaxerm._core.nan_derivative import nan_unless, total
 from jaxerm._fitting import (
+    ConvergenceWarning,
     Data,
     DerivativePlan,
     Fit,
+    FitOptions,
     Solution,
     Traits,
     derivative_plans,
     read_call,
-    report,
-    solve,
+    takes_fit_options,
 )
 from jaxerm._fitting.plan import LARGEST_FACTOR
-from jaxerm._fitting.solution import restated
+from jaxerm._fitting.smooth import SmoothProblem, row_shares
+from jaxerm._fitting.solution import has_minimizer, restated
 from jaxerm._fitting.task import Task
 from jaxerm._problem.linear_solvers import Cholesky
 from jaxerm._problem.problem import Problem
 from jaxerm._runtime.compilation import Program
+from jaxerm._runtime.formula import Formula, numpy_serves
 from jaxerm.losses import Loss
 from jaxerm.regularizers import Regularizer
 from jaxerm.solvers._working_set import pressure_on_columns
@@ -37,15 +43,24 @@ _RESOLVED_UNITS = 1000
 """A leverage within this many ε of 1 cannot be told from it."""
 
 
+@takes_fit_options
 def leave_one_out(
-    X: Any, y: Any, loss: str | Loss, regularizer: Regularizer | None = None, **options: Any
+    X: Any,
+    y: Any,
+    loss: str | Loss,
+    regularizer: Regularizer | None = None,
+    **options: Unpack[FitOptions],
 ) -> Array:
     """Estimate the mean loss of each row under the fit without it. Needs a smooth loss.
 
     Each refit is replaced by one Newton step on the active set (Rahnama Rad and Maleki, 2020).
-    That is exact for ridge regression with equal weights. The estimate is differentiable. It is
-    NaN if there is no minimiser, or if some row's leverage is 1 up to rounding, as in wide data
-    with next to no penalty. The options are those of `fit`; for many penalties use `jax.vmap`.
+    That is exact for ridge regression with equal weights. With unequal ones, a row is left out
+    with all its weight and the losses are averaged with the weights; the refits then share one
+    mean strength relative to the remaining weight, which is a further approximation.
+
+    The estimate is differentiable. It and its derivative are NaN if there is no minimiser, or if
+    some row's leverage is 1 up to rounding, as in wide data with next to no penalty. The options
+    are those of `fit`; for many penalties use `jax.vmap`.
     A sparse X is made dense, or refused if that is too large.
 
     >>> X, y = jnp.ones((3, 1)), jnp.array([0.0, 0.0, 3.0])
@@ -53,7 +68,8 @@ def leave_one_out(
     2.25
     """
     X = to_exact_array(X, "X") if is_sparse(X) else X
-    task, _ = read_call("fit", X, y, loss, regularizer, **options)
+    call = read_call("fit", X, y, loss, regularizer, **options)
+    task = call.task
     data = task.data
     if not data.loss.smooth:
         raise ValueError(
@@ -64,18 +80,29 @@ def leave_one_out(
         raise ValueError("leave_one_out needs one score for each row. Use cross_validate.")
     if len(data.y) < 2:
         raise ValueError("leave_one_out needs at least two rows.")
-    # A refit averages over the other rows, which weighs the penalty less against their sum.
-    kept = 1 - jnp.sum(jnp.broadcast_to(data.normalized_weights(), data.y.shape) ** 2)
-    task = task.with_data(regularizer=data.regularizer._scaled(kept))
-    fit = report(task, solve(task))
+    task = task.with_data(regularizer=_for_refits(data))
+    fit = call._replace(task=task).fit()
     estimate = _estimate(task, fit)
-    if not is_traced(estimate) and jnp.isnan(estimate) and fit.converged:
-        warnings.warn(
+    # It is concrete under an eager `grad` too.
+    value = lax.stop_gradient(estimate) if is_traced(estimate) else estimate
+    if not is_traced(value) and np.isnan(value) and has_minimizer(fit):
+        warn(
             "leave_one_out is NaN: some row has a leverage of 1 up to rounding, so the fit says "
-            "nothing of the fit without it. Regularise more, use float64, or use cross_validate.",
-            stacklevel=2,
+            "nothing of the fit without it. Regularise more, or use cross_validate.",
+            ConvergenceWarning,
         )
-    return estimate
+    return _with_nan_derivative(estimate, data) if is_traced(estimate) else estimate
+
+
+@Formula
+def _for_refits(data: Data) -> Regularizer:
+    """A refit averages over the other rows, which weighs the penalty less against their sum."""
+    return data.regularizer._scaled(1 - (row_shares(data) ** 2).sum())
+
+
+@Program
+def _with_nan_derivative(estimate: Array, data: Data) -> Array:
+    return nan_unless(~jnp.isnan(estimate), estimate, total(data))
 
 
 def _estimate(task: Task, fit: Fit) -> Array:
@@ -85,6 +112,11 @@ def _estimate(task: Task, fit: Fit) -> Array:
     size = min(2 * traits.n, traits.d)
     if plan.reduced_solver is not None and not is_traced(data.X):  # QR has no derivative.
         return _run(plan, _in_row_space, (), data, fit)
+    ridge = traits.has_terms and not (traits.kinked or traits.constrained)
+    if ridge and traits.d < traits.n and plan.linear_solver.forms_gram and numpy_serves(data):
+        estimate, regular = _by_inverse(plan, data, fit)
+        if regular:
+            return estimate
     if not traits.selects or plan.linear_solver.forms_gram or size > LARGEST_FACTOR:
         return _run(plan, _on_all_columns, (), data, fit)
     estimate, enough = _run(plan, _on_some_columns, (size,), data, fit)
@@ -96,6 +128,22 @@ def _estimate(task: Task, fit: Fit) -> Array:
 @functools.partial(Program, static=3)
 def _run(plan: DerivativePlan, way: Any, settings: tuple, data: Data, fit: Fit) -> Any:
     return plan.call(lambda *given: way(plan, *restated(plan, *given), *settings), data, fit)
+
+
+@functools.partial(Formula, static=1)
+def _by_inverse(plan: DerivativePlan, data: Data, fit: Fit) -> tuple[Array, Array]:
+    """With no active set, invert the Hessian. Also tell whether it has an inverse."""
+
+    def estimate(data: Data, fit: Fit) -> tuple[Array, Array]:
+        problem = SmoothProblem.of(data)
+        u = problem.loss_inputs(problem.solution_near(fit))
+        inverse, regular = problem.inverse(problem.hessian(problem.curvature(u)))
+        leverage = problem.weights * xp.vecdot(matmul(problem.A, inverse), problem.A)
+        losses, resolved = _left_out_losses(problem.profile, u[0], leverage)
+        mean = matmul(problem.weights, losses)
+        return xp.where(resolved, mean, np.nan), regular & fit.converged
+
+    return plan.call(estimate, data, fit)
 
 
 def _on_all_columns(plan: DerivativePlan, problem: Problem, x: Array, exists: Array) -> Array:
@@ -143,9 +191,13 @@ def _by_newton_steps(
     else:
         solved = matmul(rows, jax.vmap(divide)(jnp.eye(rows.shape[1], dtype=rows.dtype)))
     leverage = problem.weights * jnp.sum(rows * solved, axis=1)
-    loss, u = problem.loss, problem.loss_inputs(exact.point.x)
-    unexplained = 1 - loss.phi_second(u) * leverage
-    u += loss.phi_prime(u) * leverage / unexplained
-    estimate = problem.mean(loss.phi(u)) + problem.constant
-    resolved = unexplained.min() > _RESOLVED_UNITS * problem.eps
+    losses, resolved = _left_out_losses(problem.loss, problem.loss_inputs(exact.point.x), leverage)
+    estimate = problem.mean(losses) + problem.constant
     return jnp.where(exists & exact.identified & resolved, estimate, jnp.nan), exact.point.x
+
+
+def _left_out_losses(loss: Loss, u: Array, leverage: Array) -> tuple[Array, Array]:
+    """Move each row's input u by its Newton step. Also tell whether rounding leaves all known."""
+    unexplained = 1 - loss.phi_second(u) * leverage
+    resolved = unexplained.min() > _RESOLVED_UNITS * epsilon(u)
+    return loss.phi(u + loss.phi_prime(u) * leverage / xp.where(resolved, unexplained, 1)), resolved

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,15 @@ from jax import Array
 
 from jaxerm import losses
 from jaxerm._core.checks import as_count, as_key, is_staged
-from jaxerm._fitting import Batch, Fit, read_call, report, solve
+from jaxerm._fitting import (
+    Batch,
+    Fit,
+    FitOptions,
+    read_call,
+    refuse_oversized_results,
+    solve,
+    takes_fit_options,
+)
 from jaxerm._runtime.chunks import map_members, map_parts
 from jaxerm._runtime.compilation import Program
 from jaxerm._runtime.devices import on_device
@@ -23,6 +31,7 @@ _REPLICATE_VECTORS = 32
 for the solver."""
 
 
+@takes_fit_options
 def bootstrap(
     key: Array,
     X: Any,
@@ -32,7 +41,7 @@ def bootstrap(
     *,
     replicates: int = 200,
     progress: bool = False,
-    **options: Any,
+    **options: Unpack[FitOptions],
 ) -> Fit:
     """Refit on resamples of the rows, returning a batch of `replicates` fits.
 
@@ -45,7 +54,8 @@ def bootstrap(
     (3, 2)
     """
     key, replicates = as_key(key), as_count("replicates", replicates)
-    task, _ = read_call("fit", X, y, loss, regularizer, **options)
+    call = read_call("fit", X, y, loss, regularizer, **options)
+    refuse_oversized_results(task := call.task, replicates)
     weights, indices = task.data.row_weights(), np.arange(replicates, dtype=np.int32)
     held = max(task.memory // (_REPLICATE_VECTORS * weights.size * weights.dtype.itemsize), 1)
     repeats = max(math.ceil(replicates / held), len(parts_of(replicates)[0]) if progress else 1)
@@ -57,8 +67,9 @@ def bootstrap(
         return solve(task.with_data(weights=drawn), batch, repeats=repeats)
 
     in_budget = functools.partial(map_parts, refit, longest=held, staged=is_staged(task, key))
-    fits = on_device(in_parts(in_budget, indices, progress=progress, label="fits"))
-    return report(task, fits)._named(X, y)
+    fits = call.described(on_device(in_parts(in_budget, indices, progress=progress, label="fits")))
+    call.warn_of_failures(fits)
+    return fits
 
 
 @functools.partial(Program, static=2)

@@ -1,43 +1,48 @@
 """Cross-validation, of one target or of many."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple, Unpack
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxerm import losses
-from jaxerm._core.arithmetic import matmul, safe_sqrt
 from jaxerm._core.arrays import to_exact_array
 from jaxerm._core.caller import warn
 from jaxerm._core.checks import is_staged, is_traced
 from jaxerm._core.names import check_rows
+from jaxerm._core.namespace import xp
+from jaxerm._core.nan_derivative import nan_unless
 from jaxerm._core.result import Result
 from jaxerm._fitting import (
     Batch,
+    Call,
+    ConvergenceWarning,
     Fit,
+    FitOptions,
     Status,
     Task,
     read_call,
-    report,
-    solve,
-    warn_of_failures,
+    takes_fit_options,
 )
-from jaxerm._runtime.chunks import map_parts, split_marked
-from jaxerm._runtime.compilation import Program
+from jaxerm._fitting.targets import transposed
+from jaxerm._runtime.chunks import map_parts, take
 from jaxerm._runtime.devices import on_all_devices, on_device
+from jaxerm._runtime.formula import Formula, eagerly
+from jaxerm._runtime.machine import refuse_oversized
 from jaxerm._runtime.progress import in_parts
 from jaxerm._selection import ridge
+from jaxerm._selection.choice import choose
 from jaxerm._selection.folds import Folds, Rows, read_folds
-from jaxerm._selection.scoring import Metric, Scores, read_metric, score_folds
+from jaxerm._selection.metrics import Metric, read_metric
+from jaxerm._selection.scoring import Scores, score_folds
 from jaxerm.regularizers import Regularizer
 
-_TIED_UNITS = 16
-"""Mean losses within this many ε are equal: the same errors may fall in different folds."""
 _MEMBER_COPIES = 16
 """A member's share of the budget, in copies of its targets and its θ."""
+_SCORE_BYTES = 24
+"""What is kept of each fit in a fold: its metric, its training loss and its status."""
 
 
 class CrossValidation(Result):
@@ -46,16 +51,17 @@ class CrossValidation(Result):
     From `cross_validate_batch`, all but `fold` have a leading axis of targets.
 
     Attributes:
-        loss: The weighted mean loss over the held-out rows, of shape (B,).
+        loss: The metric on the held-out rows, averaged over the folds, of shape (B,).
         stderr: Its standard error, from the spread between the folds.
-        best: The index of the least loss among the members whose folds all converged, or among
-            all members if there is none. A tie goes to the strongest regularizer, as
-            does, with `one_standard_error`, any loss within that of the least.
+        best: The index of the best metric among the members whose folds all converged, or among
+            all members if there is none. A tie goes to the least training loss on the held-out
+            rows, and then to the strongest regularizer.
         fit: The best member, fitted on all rows.
         regularizer: The best member's regularizer.
         fold: The first fold that held each row out, or -1 if none did, of shape (n,).
-        fold_loss: The loss in each fold, of shape (folds, B).
+        fold_loss: The metric in each fold, of shape (folds, B).
         status: The `Status` of each of those fits.
+        greater_is_better: Whether the metric is a score, such as R², and not a loss.
     """
 
     loss: Array
@@ -66,11 +72,12 @@ class CrossValidation(Result):
     fold: Array
     fold_loss: Array
     status: Array
+    greater_is_better: Array | None = None
 
     @property
     def failed(self) -> Array:
         """The number of folds in which each member did not converge."""
-        return jnp.sum(self.status != Status.CONVERGED.value, axis=-2)
+        return eagerly(lambda codes: (codes != Status.CONVERGED.value).sum(-2), self.status)
 
     def columns(self) -> dict[str, Any]:
         *targets, member = np.indices(self.loss.shape)
@@ -84,28 +91,31 @@ class CrossValidation(Result):
 
     def heading(self) -> str:
         name = f"{self.status.shape[-2]}-fold cross-validation"
+        name += ", greater being better" if np.asarray(self.greater_is_better).any() else ""
         if self.best.ndim:
             return f"{name} of {self.best.size} targets"
         return f"{name}: the best member is {self.best}"
 
 
+@takes_fit_options
 def cross_validate(
     key: Array,
     X: Any,
     y: Any,
     loss: str | losses.Loss,
-    regularizer: Regularizer,
+    regularizer: Regularizer | None = None,
     *,
     folds: Any = 5,
     groups: Any = None,
     metric: Any = None,
     one_standard_error: bool = False,
     progress: bool = False,
-    **options: Any,
+    **options: Unpack[FitOptions],
 ) -> CrossValidation:
     """Run `sweep` in each fold, and refit the best member. The losses are differentiable.
 
-    A fold is a vector of weights, so X is never copied. The other options are those of `sweep`.
+    A fold is a vector of weights, so X is never copied. The other options are those of `sweep`,
+    but the members share the weights.
 
     Args:
         key: What draws the folds, if `folds` is their number.
@@ -114,40 +124,38 @@ def cross_validate(
             of index arrays.
         groups: A label for each row. Rows that share one are held out together. A splitter is
             handed them, and decides for itself.
-        metric: What scores the held-out rows, lower being better; by default the training loss.
-            It is a loss, or a function f(y, scores) of those rows. That returns a value for each,
-            of which the weighted mean is taken, or one value in all, which weights do not enter.
-        one_standard_error: Whether the best member is the strongest regularizer whose loss is
-            within one standard error of the least (Breiman et al., 1984).
+        metric: What scores the held-out rows; by default the training loss. It is "accuracy",
+            "auc", "r2", "deviance", a loss, or a function. A function is called as f(y, predicted
+            values) for a regression, and as f(y, scores) for classes, and first on a few perfect
+            and wrong predictions, which show whether greater is better. It returns a value for
+            each row, of which the weighted mean is taken, or one value in all. It gets unequal
+            weights as `sample_weight` if it has that parameter.
+        one_standard_error: Whether the best member is the strongest regularizer whose metric is
+            within one standard error of the best (Breiman et al., 1984).
 
     >>> X = jax.random.normal(jax.random.key(0), (40, 2))
     >>> penalties = je.L2Penalty([10.0, 1e-3])
     >>> int(je.cross_validate(jax.random.key(1), X, X[:, 0], "square", penalties).best)
     1
     """
-    task, batch = read_call("sweep", X, y, loss, regularizer, **options)
-    check_rows(X, y=y, groups=groups, folds=folds)
-    data, labelled = task.data, task.data.loss._classifies and not task.data.has_columns
-    classes = (data.y if data.loss._coupled else data.y > 0) if labelled else None
-    split = read_folds(key, folds, Rows(data.X, data.y.T, classes, data.row_weights(), groups))
-    scoring, task = read_metric(metric, data), on_all_devices(task)
-    scores = score_folds(task, batch, scoring, split, progress)
-    return _concluded(task, batch, None, scores, split, one_standard_error, (X, y))
+    procedure = Procedure(key, folds, groups, metric, one_standard_error, progress)
+    return _reported(*validate_one(procedure, X, y, loss, regularizer, options))
 
 
+@takes_fit_options
 def cross_validate_batch(
     key: Array,
     X: Any,
     y: Any,
     loss: str | losses.Loss,
-    regularizer: Regularizer,
+    regularizer: Regularizer | None = None,
     *,
     folds: Any = 5,
     groups: Any = None,
     metric: Any = None,
     one_standard_error: bool = False,
     progress: bool = False,
-    **options: Any,
+    **options: Unpack[FitOptions],
 ) -> CrossValidation:
     """Do as `cross_validate` for each of many targets, y of shape (targets, n), on one X.
 
@@ -161,28 +169,114 @@ def cross_validate_batch(
     >>> je.cross_validate_batch(jax.random.key(1), X, y, "square", penalties).best.tolist()
     [1, 0]
     """
-    many, _ = read_call("fit_batch", X, y, _first_member(loss), None)
-    if many.data.X.ndim != 2:
-        raise ValueError(f"X must have shape (n, d), but has shape {many.data.X.shape}.")
-    by_row = {name: options.get(name) for name in ("weights", "offset")}
-    check_rows(X, y=y, groups=groups, folds=folds, **by_row)
-    loss = many.data.loss if many.data.loss._coupled else loss
-    task, batch = read_call("sweep", X, to_exact_array(y, "y")[0], loss, regularizer, **options)
-    data, targets = task.data, many.data.y
-    split = read_folds(key, folds, Rows(data.X, None, None, data.row_weights(), groups))
-    scoring, task = read_metric(metric, data.replace(y=targets)), on_all_devices(task)
-    general = functools.partial(_score_targets, task, batch, scoring, split, progress)
-    if ridge.applies(task, batch, scoring, split, targets):
+    procedure = Procedure(key, folds, groups, metric, one_standard_error, progress)
+    return _reported(*validate_many(procedure, X, y, loss, regularizer, options))
+
+
+def _reported(found: CrossValidation, failures: str) -> CrossValidation:
+    if failures:
+        warn(failures, ConvergenceWarning)
+    return found
+
+
+class Procedure(NamedTuple):
+    """The arguments of `cross_validate` that are not those of `sweep`."""
+
+    key: Any
+    folds: Any
+    groups: Any
+    metric: Any
+    one_standard_error: bool
+    progress: bool = False
+
+
+def validate_one(
+    procedure: Procedure, X: Any, y: Any, loss: Any, regularizer: Any, options: FitOptions
+) -> tuple[CrossValidation, str]:
+    """Do as `cross_validate`, but return the report of any failures with no warning."""
+    call, batch = _read_sweep(procedure, X, y, loss, regularizer, options)
+    check_rows(X, y=y, groups=procedure.groups, folds=procedure.folds)
+    data, labelled = call.task.data, call.classes is not None and not call.task.data.has_columns
+    y = transposed(data.y) if data.has_columns else data.y
+    rows = Rows(data.X, y, data.y if labelled else None, data.row_weights(), procedure.groups)
+    split = read_folds(procedure.key, procedure.folds, rows)
+    _refuse_oversized_scores(split.count * batch.size)
+    metric = read_metric(procedure.metric, data, call.classes)
+    call = call._replace(task=on_all_devices(call.task))
+    scores = score_folds(call.task, batch, metric, split, procedure.progress)
+    return _concluded(call, batch, None, scores, split, metric, procedure.one_standard_error)
+
+
+def validate_many(
+    procedure: Procedure, X: Any, y: Any, loss: Any, regularizer: Any, options: FitOptions
+) -> tuple[CrossValidation, str]:
+    """Do as `cross_validate_batch`, but return the report of any failures with no warning."""
+    if np.ndim(X) != 2 or np.ndim(y) < 2:
+        raise ValueError(
+            f"X must have shape (n, d) and y shape (targets, n), but they have {np.shape(X)} and "
+            f"{np.shape(y)}. For one target use cross_validate."
+        )
+    weights, offset = options.get("weights"), options.get("offset", 0)
+    by_row = {"groups": procedure.groups, "folds": procedure.folds, "weights": weights}
+    check_rows(X, ["y"], y=y, **by_row, offset=offset if np.ndim(offset) == 1 else None)
+    _refuse_batched(weights)
+    many = read_call("fit_batch", X, y, _first_member(loss), None, weights=weights)
+    targets, classes = many.task.data.y, many.classes
+    if np.ndim(offset) > (2 if many.task.data.outputs else 1):
+        raise ValueError(
+            f"offset has shape {np.shape(offset)}, but the targets share one offset. For one that "
+            "differs between them, call cross_validate on each."
+        )
+    loss = many.task.data.loss if many.task.data.loss._coupled else loss
+    first = eagerly(lambda y: y[0].T, targets)
+    call, batch = _read_sweep(procedure, X, first, loss, regularizer, options)
+    call = many._replace(task=on_all_devices(call.task))
+    task, data = call.task, call.task.data
+    rows = Rows(data.X, None, None, data.row_weights(), procedure.groups)
+    split = read_folds(procedure.key, procedure.folds, rows)
+    _refuse_oversized_scores(len(targets) * split.count * batch.size)
+    if classes is not None and not data.loss._coupled:  # A function gets the first target's labels.
+        classes = classes._replace(labels=classes.labels[0])
+    metric = read_metric(procedure.metric, data.replace(y=targets), classes)
+    general = functools.partial(_score_targets, task, batch, metric, split, procedure.progress)
+    if ridge.applies(task, batch, metric, split, targets):
         scores = ridge.score_folds(task, targets, split)
         if (unproved := np.flatnonzero(scores.status.any((1, 2)))).size:
-            scores.loss[unproved], scores.status[unproved], _ = general(targets[unproved])
+            scores.loss[unproved], scores.status[unproved], *_ = general(take(targets, unproved))
     else:
         scores = general(targets)
-    return _concluded(task, batch, targets, scores, split, one_standard_error, (X, y))
+    return _concluded(call, batch, targets, scores, split, metric, procedure.one_standard_error)
+
+
+def _read_sweep(
+    procedure: Procedure, X: Any, y: Any, loss: Any, regularizer: Any, options: FitOptions
+) -> tuple[Call, Batch]:
+    if not isinstance(rule := procedure.one_standard_error, bool | np.bool_):
+        raise ValueError(f"one_standard_error must be True or False, not {rule!r}.")
+    _refuse_batched(options.get("weights"))
+    call = read_call("sweep", X, y, loss, regularizer, **options)
+    assert call.batch is not None
+    return call, call.batch
+
+
+def _refuse_batched(weights: Any) -> None:
+    if np.ndim(weights) > 1:
+        raise ValueError(
+            f"weights has shape {np.shape(weights)}, but cross-validation takes one for each row: "
+            "they weigh the held-out rows too, so members with their own could not be compared."
+        )
+
+
+def _refuse_oversized_scores(fits: int) -> None:
+    refuse_oversized(
+        f"The scores of {fits:,} fits", fits * _SCORE_BYTES, "Use fewer folds or members."
+    )
 
 
 def _first_member(loss: Any) -> losses.Loss:
-    return losses.get(loss).map_numbers(lambda a: to_exact_array(a, "loss").ravel()[0])
+    return losses.get(loss).map_numbers(
+        lambda a: eagerly(lambda b: b.ravel()[0], to_exact_array(a, "loss"))
+    )
 
 
 def _score_targets(
@@ -190,113 +284,83 @@ def _score_targets(
 ) -> Scores:
     """Return scores of shape (targets, folds, members), from batches of every pair."""
 
-    def score(some: Any) -> tuple[Array, Array]:
-        every = batch.take(task, np.tile(np.arange(batch.size, dtype=np.int32), len(some)))
-        wide = Batch(len(some) * batch.size, batch.varying | {"data.y"})
-        found = score_folds(
-            every.with_data(y=some.repeat(batch.size, 0)), wide, metric, folds, False
+    def score(some: Any) -> tuple[Array, Array, Array | None]:
+        (members, merge), count = batch.split(task), len(some)
+        members = take(members, np.tile(np.arange(batch.size, dtype=np.int32), count))
+        every = merge(members).with_data(y=eagerly(lambda y: y.repeat(batch.size, 0), some))
+        wide = Batch(count * batch.size, batch.varying | {"data.y"})
+        found = score_folds(every, wide, metric, folds, False)
+        return jax.tree.map(
+            functools.partial(eagerly, lambda a: a.reshape(-1, count, batch.size).swapaxes(0, 1)),
+            (found.loss, found.status, found.training_loss),
         )
-        loss, status = (a.reshape(-1, len(some), batch.size).swapaxes(0, 1) for a in found[:2])
-        return loss, status
 
     (n, d), itemsize = task.data.X.shape, task.data.X.dtype.itemsize
     each = _MEMBER_COPIES * batch.size * (task.data.outputs or 1) * (n + d) * itemsize
     longest, staged = max(task.memory // each, 1), is_staged(task, targets, folds)
     parts = functools.partial(map_parts, score, longest=longest, staged=staged)
     held_out = folds.weights(task.data.row_weights(), np.arange(folds.count, dtype=np.int32))[1]
-    loss, status = in_parts(parts, targets, progress=progress, label="targets")
-    return Scores(loss, status, held_out.sum(1))
+    loss, status, training_loss = in_parts(parts, targets, progress=progress, label="targets")
+    return Scores(loss, status, held_out.sum(1), training_loss)
 
 
 def _concluded(
-    task: Task,
+    call: Call,
     batch: Batch,
     targets: Any,
     scores: Scores,
     folds: Folds,
+    metric: Metric,
     one_standard_error: bool,
-    labelled: tuple[Any, Any],
-) -> CrossValidation:
+) -> tuple[CrossValidation, str]:
     """Choose the best member, for each of any `targets`, and refit it."""
-    if not isinstance(one_standard_error, bool | np.bool_):
-        raise ValueError(f"one_standard_error must be True or False, not {one_standard_error!r}.")
     unscored = is_traced(scores) or _warn_of_nan(scores)
-    members, merge = batch.split(task)
-    rule = batch, task.data.X.shape[1], bool(one_standard_error)
-    mean, stderr, best, members = _choose.sized(
-        scores.loss.size, *rule, task.data.regularizer, members, scores
+    (members, merge), data = batch.split(call.task), call.task.data
+    rule = batch, data.X.shape[1], bool(one_standard_error)
+    mean, stderr, best, members = choose(
+        *rule, metric.greater_is_better, data.regularizer, members, scores
     )
-    winner, winners = merge(members), None
+    call = call._replace(task=merge(members), batch=None)
     if targets is not None:
-        winner, winners = (
-            winner.with_data(y=targets),
-            Batch(len(targets), batch.varying | {"data.y"}),
-        )
-    refit = report(winner, solve(winner, winners))._named(*labelled)
-    refit = _without_choice(refit, jnp.isnan(mean).all(-1)) if unscored else refit
-    if is_traced(refit.status) or np.all(np.asarray(refit.status) == Status.CONVERGED):
-        warn_of_failures(scores.status, stacklevel=3)  # Otherwise one warning is enough.
-    regularizer, fold, scores = on_device((winner.data.regularizer, folds.fold, scores))
-    return CrossValidation(mean, stderr, best, refit, regularizer, fold, scores.loss, scores.status)
+        winners = Batch(len(targets), batch.varying | {"data.y"})
+        call = call._replace(task=call.task.with_data(y=targets), batch=winners)
+    refit = call.solve()
+    failures = call.failures(refit, scores.status)
+    refit = _without_choice(refit, mean) if unscored else refit
+    rest = call.task.data.regularizer, folds.fold, scores.loss, scores.status
+    found = CrossValidation(
+        mean, stderr, best, refit, *on_device((*rest, metric.greater_is_better))
+    )
+    return found, failures
 
 
 def _warn_of_nan(scores: Scores) -> bool:
-    """Tell whether the metric failed on a fit that did not."""
+    """Tell whether the metric failed on a fit that did not. Raise if it left nothing to choose."""
     places = np.argwhere(np.isnan(scores.loss) & (np.asarray(scores.status) == Status.CONVERGED))
     if len(places):
         *target, fold, member = places[0]
         whose = "".join(f" of target {k}" for k in target)
-        warn(
+        fault = (
             f"The metric is NaN in {len(places)} fits, first in fold {fold} for member {member}"
-            f"{whose}. Such members cannot be chosen, and if none is left the refit is NaN. Use "
-            "fewer folds, or a metric that every fold defines."
+            f"{whose}, as when a fold has one class or a constant target."
         )
+        remedy = "Use fewer folds, or a metric that every fold defines."
+        if np.isnan(scores.loss).any(-2).all():
+            raise ValueError(f"{fault} No member is left to choose. {remedy}")
+        warn(f"{fault} Those cannot be chosen, and a target with none left is NaN. {remedy}")
     return bool(len(places))
 
 
-def _without_choice(fit: Fit, lost: Array) -> Fit:
+@Formula
+def _without_choice(fit: Fit, mean: Array) -> Fit:
+    lost = xp.isnan(mean).all(-1)
+
     def blanked(values: Array) -> Array:
-        return jnp.where(
-            lost.reshape(lost.shape + (1,) * (values.ndim - lost.ndim)), jnp.nan, values
+        return nan_unless(
+            ~lost.reshape(lost.shape + (1,) * (values.ndim - lost.ndim)), values, values
         )
 
     numbers = {
         name: blanked(getattr(fit, name)) for name in ("theta", "intercept", "objective", "gap")
     }
-    return fit.replace(**numbers, status=jnp.where(lost, Status.INVALID_INPUT.value, fit.status))
-
-
-@functools.partial(Program, static=3)
-def _choose(
-    batch: Batch,
-    d: int,
-    one_standard_error: bool,
-    regularizer: Regularizer,
-    members: list[Array],
-    scores: Scores,
-) -> tuple[Any, ...]:
-    """Return each member's mean loss and its standard error, the best index, and that member."""
-    values, status, mass = scores
-    share = mass / mass.sum()
-    mean = matmul(share, values)
-    spread = matmul(share, jnp.square(values - mean[..., None, :]))
-    stderr = safe_sqrt(spread / (len(share) - 1)) if len(share) > 1 else spread + jnp.inf
-    sound = (status == Status.CONVERGED.value).all(-2)
-    eligible = (sound | ~sound.any(-1, keepdims=True)) & ~jnp.isnan(mean)
-    least = jnp.where(eligible, mean, jnp.inf).min(-1, keepdims=True)
-    margin = _TIED_UNITS * jnp.finfo(mean.dtype).eps * jnp.abs(least)
-    if one_standard_error:
-        margin += jnp.where(eligible & (mean == least), stderr, 0).max(-1, keepdims=True)
-    tied = eligible & (mean <= least + margin)
-    for strength in _strengths(batch, regularizer, jnp.ones(d, mean.dtype)):
-        tied &= strength == jnp.where(tied, strength, -jnp.inf).max(-1, keepdims=True)
-    best = jnp.argmax(tied, -1)
-    return mean, stderr, best, [member[best] for member in members]
-
-
-def _strengths(batch: Batch, regularizer: Regularizer, ones: Array) -> list[Array]:
-    """Rank the members by their penalty at θ = 1, then by larger strengths or smaller radii."""
-    numbers, merge = split_marked(regularizer, batch.marks(regularizer, "data.regularizer"))
-    penalty = jax.vmap(lambda own: merge(own).penalty(ones))(numbers)
-    totals = [number.reshape(batch.size, -1).sum(1) for number in numbers]
-    return [penalty, *(jnp.where(penalty > 0, total, -total) for total in totals)]
+    return fit.replace(**numbers, status=xp.where(lost, Status.INVALID_INPUT.value, fit.status))

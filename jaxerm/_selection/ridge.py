@@ -8,21 +8,22 @@ import functools
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxerm import losses
 from jaxerm._core.arithmetic import epsilon, matmul, norm
 from jaxerm._core.checks import is_staged
+from jaxerm._core.namespace import sequentially, xp
 from jaxerm._core.tolerances import GRADIENT_UNITS
 from jaxerm._fitting import Batch, Status, Task, Traits
 from jaxerm._runtime.chunks import map_parts
-from jaxerm._runtime.compilation import Program
+from jaxerm._runtime.formula import Formula
 from jaxerm._runtime.fusion import fusion_barrier
 from jaxerm._runtime.linalg import eigh, qr
 from jaxerm._selection.folds import Folds
-from jaxerm._selection.scoring import Metric, Scores
+from jaxerm._selection.metrics import Metric
+from jaxerm._selection.scoring import Scores
 from jaxerm.regularizers import L2Penalty
 
 _LARGEST_SIDE = 8192
@@ -38,7 +39,8 @@ def applies(task: Task, batch: Batch, metric: Metric, folds: Folds, targets: Any
         (type(data.loss), type(data.regularizer)) == (losses.Square, L2Penalty)
         and traits.isotropic
         and not traits.sparse
-        and not (data.outputs or traits.warm or traits.solver or metric.function)
+        and not (data.outputs or traits.warm or traits.solver or metric.function or metric.measure)
+        and batch.varying == {"data.regularizer.lam"}
         and type(metric.loss or data.loss) is losses.Square
         and traits.exhaustive
         and traits.float64 is not False
@@ -98,37 +100,37 @@ def score_folds(task: Task, targets: Any, folds: Folds) -> Scores:
     return Scores(np.stack(loss, 1), status, np.array(mass, data.X.dtype))
 
 
-@functools.partial(Program, static=1)
+@functools.partial(Formula, static=1)
 def _reduced(intercept: bool, X: Array, weights: Array) -> Array:
     """Take the columns' offsets off, and write wide rows in a basis of their own."""
     X = X.astype(weights.dtype)
-    X -= matmul(weights / weights.sum(), X) if intercept else 0
+    X = X - matmul(weights / weights.sum(), X) if intercept else X
     return qr(X.T)[1].T if X.shape[1] > len(X) else X
 
 
-@functools.partial(Program, static=1)
+@functools.partial(Formula, static=1)
 def _decompose(intercept: bool, X: Array, sides: tuple[_Side, _Side]) -> _Basis:
     (train, test), shares = (X[side.rows] for side in sides), [s.shares[:, None] for s in sides]
     centre = matmul(sides[0].shares, train) * intercept
     train, test = train - centre, test - centre
     gram = matmul((train * shares[0]).T, train)
     values, V = eigh(gram)
-    values, Z = jnp.maximum(values, 0), matmul(test, V)
+    values, Z = xp.maximum(values, 0), matmul(test, V)
     weighted = matmul(train, V) * shares[0], Z * shares[1]
-    misses = matmul(gram, V) - V * values, matmul(V.T, V) - jnp.eye(len(V))
-    rounding = GRADIENT_UNITS * epsilon(X) * len(V) * jnp.stack([values[-1], 1])
-    defect = jnp.stack([norm(miss.ravel()) for miss in misses]) + rounding
-    sizes = jnp.sqrt(values.sum()), norm(centre)
+    misses = matmul(gram, V) - V * values, matmul(V.T, V) - xp.eye(len(V))
+    rounding = GRADIENT_UNITS * epsilon(X) * len(V) * xp.stack([values[-1], 1])
+    defect = xp.stack([norm(miss.ravel()) for miss in misses]) + rounding
+    sizes = xp.sqrt(values.sum()), norm(centre)
     return _Basis(weighted, values, matmul(weighted[1].T, Z), defect, *sizes)
 
 
-@functools.partial(Program, static=1)
+@functools.partial(Formula, static=1)
 def _held_out_losses(
     intercept: bool, basis: _Basis, sides: Any, offset: Any, lam: Array, tol: Array, targets: Array
 ) -> tuple[Array, Array]:
     """Also tell where the gap ‖gradient‖²/2λ meets `tol`, and rounding leaves the loss as true."""
     y = targets.astype(lam.dtype) - (0 if offset is None else offset)
-    parts = [y[:, side.rows] for side in sides]
+    parts = [y.take(side.rows, 1) for side in sides]
     level = matmul(parts[0], sides[0].shares)[:, None] if intercept else 0
     parts = [fusion_barrier(part - level) for part in parts]
     pull, held_out_pull = map(matmul, parts, basis.weighted)
@@ -138,17 +140,17 @@ def _held_out_losses(
 
     def held_out_square(factors: Array) -> Array:
         a = fusion_barrier(pull * factors)
-        return jnp.sum(a * matmul(a, basis.held_out_gram), 1)
+        return xp.sum(a * matmul(a, basis.held_out_gram), 1)
 
     factors = 1 / (basis.values[:, None] + lam)
-    squares = lax.map(held_out_square, factors.T).T
+    squares = sequentially(held_out_square, factors.T).T
     loss = (held_out_energy + squares) / 2 - matmul(pull * held_out_pull, factors)
     objective = (energy - matmul(pull * pull, factors)) / 2
 
-    length, unit = jnp.sqrt(matmul(pull * pull, factors * factors)), GRADIENT_UNITS * epsilon(y)
+    length, unit = xp.sqrt(matmul(pull * pull, factors * factors)), GRADIENT_UNITS * epsilon(y)
     drift = basis.defect[0] + (basis.values[-1] + lam) * basis.defect[1]
-    gradient = drift * length + unit * basis.size * jnp.sqrt(energy)
-    gap = gradient**2 / (2 * lam) + jnp.square(unit * (basis.distance * length + jnp.abs(level)))
-    blur = unit * (held_out_energy + jnp.trace(basis.held_out_gram) * length**2)
+    gradient = drift * length + unit * basis.size * xp.sqrt(energy)
+    gap = gradient**2 / (2 * lam) + xp.square(unit * (basis.distance * length + xp.abs(level)))
+    blur = unit * (held_out_energy + xp.trace(basis.held_out_gram) * length**2)
     proved = (gap + unit * energy <= tol * objective) & (blur <= tol * loss)
     return loss.astype(targets.dtype), proved

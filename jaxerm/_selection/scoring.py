@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,69 +9,40 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxerm import losses
-from jaxerm._core.checks import is_staged, is_traced, require, with_dtype
-from jaxerm._core.module import Module, static
+from jaxerm._core.checks import is_staged, is_traced
+from jaxerm._core.namespace import in_numpy, vmapped, xp
+from jaxerm._core.nan_derivative import nan_unless, total
 from jaxerm._fitting import (
     Batch,
     Data,
     Fit,
     Task,
     Traits,
-    check_scale,
     linear_scores,
     mean_loss,
     solve,
     sweeps_at_once,
+    without_nan,
 )
 from jaxerm._runtime.chunks import map_marked, map_parts, take
-from jaxerm._runtime.compilation import Program
+from jaxerm._runtime.formula import Formula, eagerly
+from jaxerm._runtime.machine import Machine
 from jaxerm._runtime.progress import in_parts
 from jaxerm._selection.folds import Folds
+from jaxerm._selection.metrics import Metric, checked_value
 
 _SCORED_CHUNK = 32
 """Below this many members, scoring is bound by reading X."""
 
 
 class Scores(NamedTuple):
-    """The held-out loss and the status of every member in each fold, and the folds' weights."""
+    """The held-out metric and the status of every member in each fold, and the folds' weights."""
 
     loss: Any
     status: Any
     mass: Any
-
-
-class Metric(Module):
-    """A loss, or a function of the held-out rows. With neither it is the training loss."""
-
-    loss: losses.Loss | None = None
-    valid: Any = True
-    function: Callable[[Any, Any], Any] | None = static(default=None)
-
-
-def is_function(metric: Any) -> bool:
-    if hasattr(metric, "get_metadata_routing"):
-        raise ValueError("metric must be a loss or a function f(y, scores), not a scorer.")
-    return callable(metric) and not isinstance(metric, losses.Loss | type)
-
-
-def read_metric(metric: Any, data: Data) -> Metric:
-    if metric is None:
-        return Metric()
-    if is_function(metric):
-        return Metric(function=metric)
-    metric = with_dtype(losses._read(metric, "metric"), data.X.dtype)
-    check_scale(metric, data.link)
-    try:
-        if any(number.ndim for number in jax.tree.leaves(metric)):
-            raise ValueError("its numbers must be scalars.")
-        if data.loss._coupled:
-            return Metric(metric._for_classes(data.outputs or 1))
-        if metric._coupled:
-            raise ValueError("it needs a softmax fit.")
-        return Metric(metric, require([*metric.requirements(), metric._target_requirement(data.y)]))
-    except ValueError as error:
-        raise ValueError(f"metric cannot be this {type(metric).__name__}: {error}") from None
+    training_loss: Any = None
+    """The training loss on the held-out rows, if that is not the metric."""
 
 
 def score_folds(task: Task, batch: Batch, metric: Metric, folds: Folds, progress: bool) -> Scores:
@@ -95,71 +65,95 @@ def _score_some(task: Task, batch: Batch, metric: Metric, folds: Folds, chosen: 
         members = batch.take(task, np.tile(np.arange(batch.size, dtype=np.int32), len(chosen)))
         wide = Batch(math.prod(shape), batch.varying | {"data.weights"})
         fits = solve(members.with_data(weights=train.repeat(batch.size, 0)), wide)
-    if metric.function is not None and not is_traced(held_out):
-        return _on_held_out_rows(batch, task.data, metric.function, fits, held_out[0])
-    return _by_weights.sized(held_out.size * batch.size, batch, task, metric, fits, held_out)
+    by_weights = functools.partial(_by_weights, batch, task.machine, task.memory, task.data)
+    if metric.function is None or is_traced(held_out):
+        return by_weights(metric, fits, held_out)
+    training = by_weights(Metric(), fits, held_out)
+    values = _on_held_out_rows(batch, task.data, metric, fits, held_out[0])
+    return training._replace(loss=values[None], training_loss=training.loss)
 
 
-def _targets(data: Data) -> Any:
-    """Give y as a function expects it: labels as integers, and the outputs last."""
-    y = data.y.swapaxes(-1, -2) if data.has_columns else data.y
-    return y.astype(np.int32) if data.loss._coupled else y
-
-
-@functools.partial(Program, static=1)
-def _by_weights(batch: Batch, task: Task, metric: Metric, fits: Fit, held_out: Array) -> Scores:
-    machine, vector = task.machine, task.data.outputs is not None
+@functools.partial(Formula, static=3)
+def _by_weights(
+    batch: Batch,
+    machine: Machine,
+    memory: int,
+    data: Data,
+    metric: Metric,
+    fits: Fit,
+    held_out: Array,
+) -> Scores:
+    vector = data.outputs is not None
     fits = jax.tree.map(lambda a: a.reshape(len(held_out), batch.size, *a.shape[1:]), fits)
 
-    def score(member: tuple[Data, Any, Metric, Array]) -> Array:
-        data, coefficients, metric, held_out = member
+    def score(member: tuple[Data, Any, Metric, Array]) -> tuple[Array, Array | None]:
+        data, coefficients, metric, weights = member
         scores = linear_scores(vector, *coefficients, data.X, data.offset)
-        if metric.function is None:
-            return mean_loss(metric.loss or data.loss, data.y, scores, held_out, vector)
-        values = jax.vmap(metric.function, (None, 0))(_targets(data), scores)
-        if values.shape[1:2] != held_out.shape[1:]:
-            raise ValueError(
-                "The folds or weights are traced, so metric must return a value for each row. For "
-                "one value in all, pass each row's fold as a concrete array."
-            )
-        values = jnp.where(held_out > 0, values.reshape(*held_out.shape, -1).sum(-1), 0)
-        return jnp.sum(held_out * values, -1) / held_out.sum(-1)
+        training = mean_loss(data.loss, data.y, scores, weights, vector)
+        if metric.is_training_loss:
+            return training, None
+        if metric.loss is not None:
+            return mean_loss(metric.loss, data.y, scores, weights, vector), training
+        if metric.measure is not None:
+            return metric.measure(data, scores, weights), training
+        return _mean_of_rows(metric, data, scores, weights), training
 
-    coefficients = fits.theta.swapaxes(0, 1), fits.intercept.swapaxes(0, 1)
-    shared = jax.tree.map(lambda _: False, (metric, held_out))
-    needed = min(4 * held_out.nbytes * (task.data.outputs or 1), task.memory)
-    values = map_marked(
-        score,
-        (task.data, coefficients, metric, held_out),
-        (batch.marks(task.data, "data"), (True, True), *shared),
-        machine.chunk_length(needed, task.memory, _SCORED_CHUNK),
-        machine,
-    )
-    return Scores(jnp.where(metric.valid, values.T, jnp.nan), fits.status, held_out.sum(1))
+    def in_fold(coefficients: Any, weights: Array) -> tuple[Array, Array | None]:
+        own = data
+        # NumPy can score a copy of the held-out rows alone, which is several times less work.
+        if in_numpy() and 2 * np.mean(weights > 0) * np.asarray(data.X).nbytes <= memory:
+            own, weights = _on_rows(data, weights > 0), weights[weights > 0]
+        needed = min(4 * len(held_out) * weights.nbytes * (data.outputs or 1), memory)
+        shared = jax.tree.map(lambda _: False, (metric, weights))
+        return map_marked(
+            score,
+            (own, coefficients, metric, weights),
+            (batch.marks(own, "data"), (True, True), *shared),
+            machine.chunk_length(needed, memory, _SCORED_CHUNK),
+            machine,
+        )
+
+    coefficients, sums = without_nan(vector, fits.theta, fits.intercept)
+    found = vmapped(in_fold, coefficients, held_out)
+    known, source = metric.valid & ~xp.isnan(sums), sums + total(metric)
+    values, training = jax.tree.map(lambda a: nan_unless(known, a, source), found)
+    return Scores(values, fits.status, held_out.sum(1), training)
 
 
-def _on_held_out_rows(
-    batch: Batch, data: Data, function: Callable[[Any, Any], Any], fits: Fit, held_out: Any
-) -> Scores:
+def _on_rows(data: Data, rows: Any) -> Data:
+    y, offset = jax.tree.map(lambda a: a.compress(rows, -1), (data.y, data.offset))
+    return data.replace(X=take(data.X, rows), y=y, offset=offset)
+
+
+def _mean_of_rows(metric: Metric, data: Data, scores: Array, held_out: Array) -> Array:
+    """Call a function on all rows, and average its values with the fold's weights."""
+    y, predicted = metric.arguments(data, scores)
+    if not np.ndim(values := checked_value(metric, y, predicted)):
+        raise ValueError(
+            "The folds or weights are traced, so metric must return a value for each row. For "
+            "one value in all, pass each row's fold as a concrete array."
+        )
+    values = jnp.where(held_out > 0, jnp.reshape(values, (len(held_out), -1)).sum(-1), 0)
+    return jnp.sum(held_out * values, -1) / held_out.sum(-1)
+
+
+def _on_held_out_rows(batch: Batch, data: Data, metric: Metric, fits: Fit, held_out: Any) -> Any:
     """Call a function on those rows alone: with NumPy arrays, unless something is traced."""
     rows, vector = np.flatnonzero(held_out), data.outputs is not None
-    scores = linear_scores(vector, fits.theta, fits.intercept, data.X, data.offset)[:, rows]
-    y, weights = _targets(data.replace(y=data.y[..., rows])), held_out[rows] / held_out.sum()
+    scores = linear_scores(vector, fits.theta, fits.intercept, data.X, data.offset)
+    y, scores = eagerly(lambda y, scores: (y[..., rows], scores[:, rows]), data.y, scores)
+    y, predicted = metric.arguments(data.replace(y=y), scores)
+    weights = held_out[rows]
+    weighted = {"sample_weight": weights} if metric.takes_weights and np.ptp(weights) else {}
 
-    def score(y: Any, scores: Any) -> Any:
-        if (value := function(y, scores)) is None:
-            raise ValueError("metric must return its value, but returned None.")
-        if np.ndim(value) and len(value) != len(rows):
-            raise ValueError(
-                f"metric must return one number, or one for each of the {len(rows)} rows, but "
-                f"returned shape {np.shape(value)}."
-            )
-        return (value.T * weights).sum() if np.ndim(value) else value
+    def score(y: Any, predicted: Any) -> Any:
+        value = checked_value(metric, y, predicted, **weighted)
+        return (value.T * weights).sum() / weights.sum() if np.ndim(value) else value
 
     own = batch.varies("data.y")
-    if is_traced(scores, y):
-        values = jax.vmap(score, (0 if own else None, 0))(y, scores)
+    if is_traced(predicted, y):
+        values = jax.vmap(score, (0 if own else None, 0))(y, predicted)
     else:
-        y, scores = np.asarray(y), np.asarray(scores)
-        values = np.array([score(y[k] if own else y, each) for k, each in enumerate(scores)])
-    return take(Scores(values.astype(scores.dtype), fits.status, held_out.sum()), None)
+        y, predicted = np.asarray(y), np.asarray(predicted)
+        values = np.array([score(y[k] if own else y, each) for k, each in enumerate(predicted)])
+    return values.astype(scores.dtype)

@@ -19,7 +19,8 @@ class Decomposition(Result):
     """excess = approximation + estimation + optimization, all in population risk L.
 
     Here θ is the predictor, θ̂ the minimiser on the sample, θ° the minimiser on the population,
-    and L* the least risk over all functions.
+    and L* the least risk over all functions. If θ̂ or θ° does not exist or was not found, the
+    errors that involve it are NaN.
 
     Attributes:
         excess: L(θ) - L*.
@@ -73,8 +74,10 @@ def decompose_risk(
             f"X has {width} columns, but the distribution has {distribution.dimension}."
         )
     risk = distribution.risk(theta, loss)
-    sample_best = distribution.risk(fit(X, y, loss, regularizer, intercept=intercept), loss)
-    class_best = distribution.minimizer(loss, regularizer, intercept=intercept).risk
+    on_sample = fit(X, y, loss, regularizer, intercept=intercept)
+    on_population = distribution.minimizer(loss, regularizer, intercept=intercept)
+    sample_best = distribution.risk(on_sample, loss) + jnp.where(on_sample.converged, 0, jnp.nan)
+    class_best = on_population.risk + jnp.where(on_population.converged, 0, jnp.nan)
     bayes = distribution.bayes_risk(loss)
     errors = risk - bayes, class_best - bayes, sample_best - class_best, risk - sample_best, bayes
     return Decomposition(*(jnp.broadcast_to(e, risk.shape).astype(risk.dtype) for e in errors))

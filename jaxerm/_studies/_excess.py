@@ -11,23 +11,37 @@ from jax import Array
 from jaxerm._core.arithmetic import mean_and_stderr
 from jaxerm._core.caller import warn
 from jaxerm._core.checks import as_count, as_key, is_traced
-from jaxerm._fitting import ConvergenceWarning
+from jaxerm._core.pathwise import refuse_derivative_through_jumps
+from jaxerm._fitting import ConvergenceWarning, Status
 from jaxerm._runtime.chunks import take
 from jaxerm._runtime.compilation import Program
+from jaxerm._runtime.machine import machine_of, refuse_oversized
 from jaxerm._runtime.progress import in_parts
+from jaxerm._studies._failures import failed_fits
 from jaxerm._studies._grid import over_grid
 from jaxerm._studies._guarantees import Constants, applies, constants_of, guarantees
-from jaxerm._studies._replicates import POPULATION, Replicates, Trial, simulate
-from jaxerm._studies._result import Study
+from jaxerm._studies._replicates import (
+    POPULATION,
+    Replicates,
+    Trial,
+    result_bytes,
+    simulate,
+    working_bytes,
+)
+from jaxerm._studies._result import BALL_PROPOSITION, PENALTY_PROPOSITION, Study
 from jaxerm._studies._samples import padded_rows
 from jaxerm._studies._setting import Setting, as_sizes, read_population, read_setting
 from jaxerm._studies._theory import with_theory
 from jaxerm.distributions import Distribution, Optimum
-from jaxerm.distributions._base import blank_unless, warn_unless_found
+from jaxerm.distributions._base import blank_unless
+from jaxerm.distributions._optimum import warn_unless_found
 from jaxerm.distributions._sampled import is_sampler
 from jaxerm.losses import Loss
 from jaxerm.regularizers import Regularizer
 from jaxerm.regularizers._base import is_constraint
+
+_KEPT_BYTES = 40
+"""The most that a study keeps of each replicate: five numbers."""
 
 
 def excess_risk(
@@ -50,8 +64,9 @@ def excess_risk(
 
     Each replicate draws a sample, fits it with no intercept, and takes its population risk.
     A ball gives Proposition 4 of Bach (2020), and an l2 or elastic-net penalty Proposition 5.
-    The numbers for one size depend on the key and that size only. Fits that do not converge stay
-    in the means, with their gaps, and are counted in `failed`.
+    The numbers for one size depend on the key and that size only. Fits that stop short of `tol`
+    stay in the means, with their gaps. Those with no minimiser make the means at their size NaN.
+    Both are counted in `failed`, and `notes` gives the cause.
 
     Args:
         key: The source of all samples.
@@ -59,8 +74,8 @@ def excess_risk(
         loss: A convex loss or its name. The softmax and log links need an `Empirical` or a
             `Sampler`.
         regularizer: A ball, a penalty or None. A vector of radii or strengths is a grid, whose
-            members see the same samples and give every field a first axis. A vector of d strengths
-            has one for each feature, so give a grid of that length the shape (d, 1).
+            members see the same samples and give every field a first axis. For strengths that
+            differ by feature use the penalty's `weights`, or a grid of shape (members, d).
         sizes: The sample sizes, as concrete integers.
         replicates: How many samples to draw at each size.
         bounds: Whether to insist on a Lipschitz constant. If False, a loss that has none is
@@ -82,14 +97,20 @@ def excess_risk(
     if predict not in (None, True, False):
         raise ValueError(f"predict must be True, False or None, but it is {predict!r}.")
     sampler = distribution if is_sampler(distribution) else None
-    options = {"solver": solver, "tol": tol, "max_steps": max_steps, "memory": memory}
+    options: dict[str, Any] = {
+        "solver": solver,
+        "tol": tol,
+        "max_steps": max_steps,
+        "memory": memory,
+    }
+    replicates = as_count("replicates", replicates, least=2)
 
     def at(regularizer: Regularizer | None) -> Study:
         setting = read_setting(population, loss, regularizer)
         study, best = measure(key, setting, sizes, replicates, bounds, progress, sampler, **options)
         return with_theory(study, distribution, setting, sizes, predict, best)
 
-    return over_grid(at, regularizer, population.dimension)
+    return over_grid(at, regularizer, population, replicates * len(sizes) * _KEPT_BYTES)
 
 
 def measure(
@@ -100,11 +121,31 @@ def measure(
     bounds: bool = False,
     progress: bool = False,
     sampler: Distribution | None = None,
-    **options: Any,
+    *,
+    solver: Any = None,
+    tol: float | None = None,
+    max_steps: int | None = None,
+    memory: float | None = None,
 ) -> tuple[Study, Optimum]:
     """Simulate a study. Also return the population's optimum, whose θ is None if it is long."""
     distribution, loss, regularizer, valid = setting
     replicates = as_count("replicates", replicates, least=2)
+    layouts = {n: padded_rows(distribution, n) for n in sizes}
+    refuse_oversized(
+        f"A study of {replicates:,} replicates for each size",
+        replicates * (result_bytes(setting) + len(sizes) * _KEPT_BYTES),
+        "Use fewer replicates.",
+    )
+    needed = working_bytes(distribution, layouts[max(sizes)])
+    if memory is None:
+        refuse_oversized(f"Fitting a sample of {max(sizes):,} rows", needed, "Use smaller sizes.")
+    machine_of(distribution).budget(memory, needed)
+    if sampler is None and is_traced(distribution):
+        refuse_derivative_through_jumps(
+            lambda key: distribution.sample(key, 2),
+            type(distribution).__name__,
+            "Differentiate predict_excess_risk, or take finite differences.",
+        )
     entries = sum(leaf.size for leaf in jax.tree.leaves(distribution))
     constants = constants_of.sized(entries, distribution, loss, regularizer)
     if bounds and not is_traced(constants) and applies(constants) and np.isinf(constants.G):
@@ -113,12 +154,11 @@ def measure(
             "apply. Use a ball and a distribution with bounded features and targets, or a "
             'Lipschitz loss such as "logistic", or pass bounds=False to simulate without them.'
         )
-    options = dict.fromkeys(["solver", "tol", "max_steps", "memory"]) | options
+    options = {"solver": solver, "tol": tol, "max_steps": max_steps, "memory": memory}
     trial = Trial(key, setting, constants, sampler, options)
-    layouts = {n: padded_rows(distribution, n) for n in sizes}
     # Where a sample is a weighting of atoms, so is the population. It then joins the batch, which
     # saves compiling a fit for it alone.
-    at_defaults = all(options[name] is None for name in ("solver", "tol", "max_steps"))
+    at_defaults = solver is None and tol is None and max_steps is None
     joins = {n: rows is None and at_defaults for n, rows in layouts.items()}
     alone = None if all(joins.values()) else distribution._best(loss, regularizer, valid)
 
@@ -131,13 +171,9 @@ def measure(
 
     parts = [at_size(n) for n in sizes]
     study, best = _join.sized(len(sizes), replicates, parts, setting, constants)
-    warn_unless_found(best.converged, study.optimum_gap)
-    if not is_traced(study) and (failed := int(np.sum(np.asarray(study.failed)))):
-        warn(
-            f"{failed} of {replicates * len(sizes)} fits did not converge. They are kept in the "
-            "means and counted in `failed`. Raise max_steps, use float64, or regularize more.",
-            ConvergenceWarning,
-        )
+    warn_unless_found(best)
+    if notes := failed_fits(study):
+        warn("\n".join(notes), ConvergenceWarning)
     return study, best
 
 
@@ -152,7 +188,7 @@ def _summarize(
     else:
         blocks = distribution._block_risks(apart.theta, apart.intercept, loss)
         numbers = apart.risk, apart.objective - apart.risk, apart.objective, apart.gap
-        best = Replicates(*numbers, apart.converged, block_risks=blocks, theta=apart.theta)
+        best = Replicates(*numbers, apart.status, block_risks=blocks, theta=apart.theta)
     optimum, objectives = best.risk + best.penalty, outcomes.risk + outcomes.penalty
     excess, stderr = mean_and_stderr(outcomes.risk - optimum)
     objective_excess, objective_stderr = mean_and_stderr(objectives - optimum)
@@ -164,6 +200,11 @@ def _summarize(
         error = jnp.hypot(mean_and_stderr(blocks - best.block_risks)[1], optimism)
         stderr, objective_stderr = jnp.hypot(stderr, error), jnp.hypot(objective_stderr, error)
         risk_stderr = mean_and_stderr(blocks)[1]
+    found = best.status == Status.CONVERGED.value
+    # An error in the optimum shifts every excess, and the standard error does not show it.
+    blank = jnp.where(found | (best.gap <= objective_stderr), jnp.zeros_like(excess), jnp.nan)
+    excess, objective_excess = excess + blank, objective_excess + blank
+    statuses = jnp.where(valid, outcomes.status, Status.INVALID_INPUT.value)
     rademacher, rademacher_stderr = mean_and_stderr(outcomes.rademacher)
     epsilon = jnp.maximum(outcomes.gap, 0).mean()
     summary = {
@@ -179,17 +220,18 @@ def _summarize(
         "risk_stderr": risk_stderr,
         "zero_one_risk": outcomes.zero_one_risk.mean() if loss._classifies else None,
         "train_risk": jnp.mean(outcomes.train_objective - outcomes.penalty),
-        "failed": jnp.sum(~(outcomes.converged & valid), dtype=jnp.int32),
+        "failed": jnp.sum(statuses != Status.CONVERGED.value, dtype=jnp.int32),
         "replicate_risk": outcomes.risk,
         "replicate_objective": objectives,
         "replicate_zero_one_risk": outcomes.zero_one_risk,
         "replicate_gap": outcomes.gap,
+        "replicate_status": statuses,
         "optimum": optimum,
         "optimum_gap": best.gap,
-        "best": Optimum(best.theta, 0 * optimum, best.risk, optimum, best.gap, best.converged),
+        "best": Optimum(best.theta, 0 * optimum, best.risk, optimum, best.gap, found, best.status),
         **guarantees(constants, is_constraint(regularizer), loss._scores, n, rademacher, epsilon),
     }
-    return blank_unless(valid, summary)
+    return blank_unless(valid, summary, setting)
 
 
 @functools.partial(Program, static=1)
@@ -199,9 +241,9 @@ def _join(
     """Stack the sizes. Also return the population's optimum."""
     columns = jax.tree.map(lambda *values: jnp.stack(values), *parts)
     optima = columns.pop("best")
-    best = take(optima, 0).replace(converged=optima.converged.all())
+    best = take(optima, 0).replace(converged=optima.converged.all(), status=optima.status.max())
     shared = {"optimum": columns["optimum"].min(), "optimum_gap": columns["optimum_gap"].max()}
-    shared |= blank_unless(setting.valid, constants)._asdict()
+    shared |= blank_unless(setting.valid, constants, setting)._asdict()
     shared["dimension"] = jnp.int32(setting.distribution.dimension)
-    proposition = 4 if is_constraint(setting.regularizer) else 5
+    proposition = BALL_PROPOSITION if is_constraint(setting.regularizer) else PENALTY_PROPOSITION
     return Study(**columns | shared, replicates=replicates, proposition=proposition), best

@@ -9,6 +9,7 @@ For a ball, λ >= 0 is the least that keeps E‖θ̂‖² within D². Such equat
 Gaussian features with n proportional to d (El Karoui et al., 2013; Loureiro et al., 2021).
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxerm._core.arithmetic import divide, epsilon, matmul
 from jaxerm._core.control import loop
+from jaxerm._fitting.implicit import sparse_jvp
 from jaxerm._runtime.compilation import Program
 from jaxerm._studies._sandwich import Sandwich, Setup, constrained_step, inverted, tangential
 from jaxerm._studies._smoothing import smoothed
@@ -50,6 +52,15 @@ class _Law(NamedTuple):
 @Program
 def fixed_point(setup: Setup, limit: Sandwich, n: Array) -> Excess:
     """Solve the equations from their limit, with derivatives by the implicit function theorem."""
+    law = _solution((setup, limit, n))
+    return _excess(setup, limit, law.mean, law.V / n)
+
+
+_Function = Callable[[Array], Array]
+
+
+def _solve(find_root: Callable[[_Function, Array], Array], given: tuple[Any, ...]) -> _Law:
+    setup, limit, n = given
     binds = limit.multiplier > 0
     start = _Law(limit.theta, limit.Q, matmul(limit.Q, matmul(limit.S, limit.Q)), limit.multiplier)
     units, rebuild = ravel_pytree(lax.stop_gradient(_units(setup, limit)))
@@ -66,15 +77,31 @@ def fixed_point(setup: Setup, limit: Sandwich, n: Array) -> Excess:
         mean, nu = constrained_step(setup, m, nu, field.gradient, inverse, V / n, 1 / 2)
         return ravel_pytree(_Law(mean, Q, V, nu))[0] / units - point
 
-    def solve_linear(product: Callable[[Array], Array], right: Array) -> Array:
+    first = lax.stop_gradient(ravel_pytree(start)[0] / units)
+    return rebuild(find_root(change, first) * units)
+
+
+def _settle_differentiably(change: _Function, start: Array) -> Array:
+    def solve_linear(product: _Function, right: Array) -> Array:
         return _settle(lambda x: product(x) - right, -right)
 
-    def tangent_solve(product: Callable[[Array], Array], right: Array) -> Array:
+    def tangent_solve(product: _Function, right: Array) -> Array:
         return lax.custom_linear_solve(product, right, solve_linear, solve_linear)
 
-    first = lax.stop_gradient(ravel_pytree(start)[0] / units)
-    law = rebuild(lax.custom_root(change, first, _settle, tangent_solve) * units)
-    return _excess(setup, limit, law.mean, law.V / n)
+    return lax.custom_root(change, start, _settle, tangent_solve)
+
+
+@jax.custom_jvp
+def _solution(given: tuple[Any, ...]) -> _Law:
+    """Leave `custom_root` to the derivative rule, since it traces its linear solves at once."""
+    return _solve(_settle, given)
+
+
+def _solution_jvp(primals: Any, tangents: Any) -> tuple[_Law, _Law]:
+    return sparse_jvp(functools.partial(_solve, _settle_differentiably), primals[0], tangents[0])
+
+
+_solution.defjvp(_solution_jvp, symbolic_zeros=True)
 
 
 def _units(setup: Setup, limit: Sandwich) -> _Law:
@@ -98,7 +125,7 @@ class _Iterate(NamedTuple):
     steps: Array
 
 
-def _settle(change: Callable[[Array], Array], start: Array) -> Array:
+def _settle(change: _Function, start: Array) -> Array:
     """Iterate to where `change` vanishes, relaxed as by Irons and Tuck (1969), or give NaN."""
     tolerance = epsilon(start) ** 0.5
 

@@ -11,8 +11,9 @@ from jax import Array, lax
 from jaxerm._core.caller import warn
 from jaxerm._core.checks import cast, is_staged, is_traced, require, within
 from jaxerm._core.module import static
+from jaxerm._core.nan_derivative import nan_unless, total
 from jaxerm._core.result import Result
-from jaxerm._fitting import ConvergenceWarning
+from jaxerm._fitting import ConvergenceWarning, Status
 from jaxerm._runtime.compilation import Program
 from jaxerm._studies import _chi_squares
 from jaxerm._studies._fixed_point import Excess, fixed_point
@@ -26,11 +27,6 @@ from jaxerm.regularizers import Regularizer
 from jaxerm.regularizers._base import terms_of
 
 _RAREST = 1e-5
-NO_LIMIT = (
-    "the population's optimum was not found, has a singular Hessian, or lies just on the sphere "
-    "with no multiplier"
-)
-NO_FIXED_POINT = "the fixed point was not found, as happens where most samples have no minimiser"
 
 
 class Prediction(Result):
@@ -72,7 +68,8 @@ class Prediction(Result):
         valid = require([within("q", q, _RAREST, 1 - _RAREST, "[]")])
         levels = q.reshape(q.shape + (1,) * (self.weights.ndim - 1))
         weights = self.weights.reshape((1,) * q.ndim + self.weights.shape)
-        limit = jnp.where(valid, _chi_squares.quantile(weights, levels), jnp.nan)[..., None]
+        found = _chi_squares.quantile(weights, levels)
+        limit = nan_unless(valid, found, total((weights, q)))[..., None]
         return limit / (
             2 * self.sizes.astype(limit.dtype).reshape((1,) * q.ndim + self.sizes.shape)
         )
@@ -109,16 +106,19 @@ def predict_excess_risk(
     [0.04  0.004]
     """
     population, sizes = read_population(distribution), as_sizes(sizes)
+    notes: list[str] = []
 
     def at(regularizer: Regularizer | None) -> Prediction:
         setting = read_setting(population, loss, regularizer)
         if reason := obstacle(setting):
             raise ValueError(f"There is no prediction, because {reason}. excess_risk measures it.")
-        return predict(setting, sizes)[0]
+        prediction, _, own = predict(setting, sizes)
+        notes.extend(own)
+        return prediction
 
-    prediction = over_grid(at, regularizer, population.dimension)
-    for reason in failures(prediction):
-        warn(f"Some predictions are NaN, because {reason}.", ConvergenceWarning)
+    prediction = over_grid(at, regularizer, population)
+    if notes:
+        warn("\n".join(dict.fromkeys(notes)), ConvergenceWarning)
     return prediction
 
 
@@ -138,20 +138,32 @@ def obstacle(setting: Setting) -> str | None:
     return None
 
 
-def failures(prediction: Prediction) -> list[str]:
-    """Say why concrete predictions are NaN."""
-    if is_traced(prediction):
-        return []
-    no_limit = np.isnan(prediction.asymptotic_objective_excess)
-    no_fixed_point = ~no_limit & ~np.asarray(prediction.converged)
-    return [NO_LIMIT] * bool(no_limit.any()) + [NO_FIXED_POINT] * bool(no_fixed_point.any())
+def _failure(prediction: Prediction, limit: Sandwich, best: Optimum) -> str | None:
+    """Say why concrete predictions are NaN, and what to do."""
+    if is_traced(prediction.converged, best.converged) or np.all(prediction.converged):
+        return None
+    if best.status == Status.NO_MINIMIZER:
+        return "the population's problem has no minimiser. Use a ball or a penalty on every feature"
+    if best.converged and not limit.nonsingular:
+        return "the Hessian at the population's optimum is singular. Add an l2 penalty"
+    if not (best.converged and limit.stationary):
+        return "the population's optimum was not found. Use features of like scale"
+    if not limit.strictly_complementary:
+        return "the unconstrained optimum lies just on the sphere. Change the radius slightly"
+    return (
+        "the fixed point was not found, as happens where most samples have no minimiser. Use "
+        "larger sizes, or regularize more"
+    )
 
 
 def predict(
     setting: Setting, sizes: list[int], best: Optimum | None = None
-) -> tuple[Prediction, Sandwich]:
-    """Apply the formulas to a problem that has no `obstacle`, given its optimum if it is known."""
-    distribution, loss, _, valid = setting
+) -> tuple[Prediction, Sandwich, list[str]]:
+    """Apply the formulas to a problem that has no `obstacle`, given its optimum if it is known.
+
+    Also return a note on why predictions are NaN, if any are.
+    """
+    distribution, loss, *_ = setting
     if best is None:
         fixed = jax.tree.map(lambda a: lax.stop_gradient(a) if is_traced(a) else a, setting)
         best = fixed.distribution._best(fixed.loss, fixed.regularizer, fixed.valid)
@@ -166,8 +178,9 @@ def predict(
     else:
         each = [fixed_point.sized(work, setup, limit, n) for n in counts]
         solved = jax.tree.map(lambda *values: np.stack(values), *each)
-    found = _assemble.sized(0, limit, solved, np.array(sizes, np.int32), valid, best.converged)
-    return found, limit
+    found = _assemble.sized(0, limit, solved, np.array(sizes, np.int32), setting, best.converged)
+    cause = _failure(found, limit, best)
+    return found, limit, [f"Some predictions are NaN, because {cause}."] if cause else []
 
 
 @Program
@@ -183,9 +196,10 @@ def _setup(setting: Setting) -> Setup:
 
 @Program
 def _assemble(
-    limit: Sandwich, solved: Excess | None, sizes: Array, valid: Any, found: Array
+    limit: Sandwich, solved: Excess | None, sizes: Array, setting: Setting, found: Array
 ) -> Prediction:
-    n, holds = sizes.astype(limit.risk.dtype), limit.holds & valid & found
+    n, holds = sizes.astype(limit.risk.dtype), setting.valid & found
+    holds &= limit.stationary & limit.nonsingular & limit.strictly_complementary
     asymptotic = Excess(limit.objective_constant / n, limit.risk_constant / n, sizes > 0)
     best = asymptotic if solved is None else solved
     penalty = limit.optimum - limit.risk
@@ -201,4 +215,4 @@ def _assemble(
         weights=limit.weights,
         method="sandwich" if solved is None else "fixed point",
     )
-    return blank_unless(holds, prediction)
+    return blank_unless(holds, prediction, setting)

@@ -19,7 +19,8 @@ from jaxerm._studies._samples import SIGN_DRAWS, draw
 from jaxerm._studies._sandwich import MOST_COEFFICIENTS
 from jaxerm._studies._setting import Setting
 from jaxerm.distributions import Distribution
-from jaxerm.distributions._sampled import draw_each
+from jaxerm.distributions._optimum import has_no_solution
+from jaxerm.distributions._sampled import BLOCKS, Estimated, draw_each
 from jaxerm.losses import ZeroOne
 
 POPULATION = -1
@@ -35,6 +36,7 @@ class Trial(NamedTuple):
     sampler: Distribution | None
     """The source of the samples, if that is not the setting's own distribution."""
     options: dict[str, Any]
+    """The solver, tol, max_steps and memory of `fit`."""
 
 
 class Replicates(NamedTuple):
@@ -44,7 +46,7 @@ class Replicates(NamedTuple):
     penalty: Array
     train_objective: Array
     gap: Array
-    converged: Array
+    status: Array
     rademacher: Any = None
     zero_one_risk: Any = None
     block_risks: Any = None
@@ -66,29 +68,30 @@ def simulate(trial: Trial, n: Any, rows: int | None, repeats: int, members: Any)
     """Run these replicates on samples of `padded_rows` rows, holding a few samples at a time."""
     key, setting, constants, sampler, options = trial
     (distribution, loss, regularizer, _), memory = setting, options["memory"]
-    if rows is not None and regularizer.separable:  # As `fit_batch` takes them for each feature.
-        regularizer = regularizer.map_numbers(lambda a: a[None] if a.ndim else a)
+    if rows is not None:  # A batch takes strengths for each feature as (1, d).
+        rowed = regularizer.map_numbers(lambda a: a[None] if a.ndim else a)
+        regularizer = rowed.replace(**regularizer._weight_fields())
 
     def run(members: Any) -> Replicates:
-        given = None if sampler is None else _from_sampler(sampler, key, n, rows, members)
+        given = None if sampler is None else _from_sampler(trial, n, rows, members)
         samples = _draw_samples(rows, loss._scores, memory, key, distribution, n, members, given)
         call: Any = "fit" if rows is None else "fit_batch"
-        task, batch = read_call(call, samples.X, samples.y, loss, regularizer, **options)
+        task, batch, *_ = read_call(call, samples.X, samples.y, loss, regularizer, **options)
         task = task.with_data(weights=samples.counts).replace(metric_weights=samples.probabilities)
         varying = frozenset({"data.weights", *(batch.varying if batch else ())})
         fits = solve(task, Batch(len(members), varying), repeats=repeats)
         return _score(memory, setting, constants, fits, samples.signed_means)
 
-    machine = machine_of(distribution)
-    machine.budget(memory, _replicate_bytes(distribution, rows))
-    length = machine.holding_length(_sample_bytes(distribution, rows), memory)
+    length = machine_of(distribution).holding_length(_sample_bytes(distribution, rows), memory)
     staged = is_staged(key, setting, options["solver"], options["tol"])
     return map_parts(run, members, length, staged=staged)
 
 
-def _from_sampler(sampler: Distribution, key: Array, n: Any, rows: Any, members: Any) -> Any:
+def _from_sampler(trial: Trial, n: Any, rows: Any, members: Any) -> Any:
     """Draw samples of exactly n rows, since a sampler's may be sorted, and pad them."""
-    X, y = draw_each(sampler, _sampling_keys.sized(0, key, n, members), int(n))
+    assert trial.sampler is not None
+    X, y = draw_each(trial.sampler, _sampling_keys.sized(0, trial.key, n, members), int(n))
+    y = trial.setting.distribution._codes_of(y, trial.setting.loss)
     repeated = np.arange(rows) % n
     return X[:, repeated], y[:, repeated]
 
@@ -109,7 +112,15 @@ def _sample_bytes(distribution: Any, rows: int | None) -> int:
     return entries * distribution._dtype.itemsize
 
 
-def _replicate_bytes(distribution: Any, rows: int | None) -> int:
+def result_bytes(setting: Setting) -> int:
+    """Count what is kept of one replicate until its size is summarised."""
+    distribution, p = setting.distribution, setting.distribution.dimension * setting.loss._scores
+    entries = len(Replicates._fields) + p * (p <= MOST_COEFFICIENTS)
+    entries += BLOCKS * isinstance(distribution, Estimated)
+    return entries * distribution._dtype.itemsize
+
+
+def working_bytes(distribution: Any, rows: int | None) -> int:
     """Estimate what one replicate takes from start to end, to refuse it before it is drawn."""
     n, d = rows or distribution._count(), distribution.dimension
     sparse = rows is None and distribution._sparse_rows()
@@ -176,14 +187,17 @@ def _score(
     def replicate(member: tuple[Fit, Array]) -> Replicates:
         fit, means = member
         predictor = fit.theta, fit.intercept
+        # Adding NaN keeps the fit's own derivative, which selecting it would turn into 0.
+        blank = jnp.where(has_no_solution(fit.status), jnp.nan, jnp.zeros_like(fit.gap))
+        error = distribution._risk(*predictor, errors) + blank if loss._classifies else None
         return Replicates(
-            risk=distribution._risk(*predictor, loss),
+            risk=distribution._risk(*predictor, loss) + blank,
             penalty=regularizer.penalty(fit.theta.T.ravel()),
-            train_objective=fit.objective,
+            train_objective=fit.objective + blank,
             gap=fit.gap,
-            converged=fit.converged,
+            status=fit.status,
             rademacher=ball.support(means).mean(),
-            zero_one_risk=distribution._risk(*predictor, errors) if loss._classifies else None,
+            zero_one_risk=error,
             block_risks=distribution._block_risks(*predictor, loss),
             theta=fit.theta if fit.theta.size <= MOST_COEFFICIENTS else None,
         )

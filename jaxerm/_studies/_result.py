@@ -10,6 +10,7 @@ from jaxerm._core.checks import is_traced, namespace, require, within
 from jaxerm._core.module import static
 from jaxerm._core.result import Result
 
+BALL_PROPOSITION, PENALTY_PROPOSITION = 4, 5
 _REPLICATES = {
     "objective_excess": "replicate_objective",
     "excess": "replicate_risk",
@@ -21,9 +22,10 @@ _REPLICATES = {
 class Study(Result):
     """The result of `excess_risk`. Write L for the risk and F for L plus the penalty.
 
-    Means are over all replicates, converged or not. A bound that does not apply is infinite, and
-    a prediction NaN. Fields that have no meaning for the problem are None, as are
-    those that a study stored in format 1 did not have.
+    Means are over all replicates. A fit that stopped short of `tol` counts as it is, with its gap.
+    A fit with no minimiser or an invalid sample has no risk, so the means at its size are NaN.
+    A bound that does not apply is infinite, and a prediction NaN. Fields that have no meaning for
+    the problem are None, as are those that a stored study did not record.
 
     Attributes, with one entry per size:
         sizes: The sample sizes n.
@@ -57,19 +59,22 @@ class Study(Result):
         zero_one_bound: The calibration bound on it, at the measured `risk`.
         replicate_risk, replicate_objective, replicate_zero_one_risk, replicate_gap: L(θ̂), F(θ̂),
             the 0-1 risk and the duality gap of each replicate, along a last axis.
+        replicate_status: Likewise the `Status` of each fit.
 
     Attributes shared by all sizes:
         G: The Lipschitz constant of the loss.
         R: The root of E‖x‖².
         D: The l2 radius that holds every θ̂: the ball's own, or the one that a penalty implies.
-        lam: The strength of the l2 penalty; 0 for a ball.
+        lam: The least strength of the l2 penalty on any feature, weights included; 0 for a ball.
         optimum: inf F.
         optimum_gap: How far above the true infimum `optimum` may lie. A smaller excess is noise.
+            If the search for it did not converge, and this is above the standard error, the excess
+            is NaN.
         dimension: The number of features.
         grid: For a grid, each member's radius or strength.
         replicates: The number of samples drawn at each size.
-        proposition: 4 for a ball, 5 for a penalty.
-        notes: What was left out or estimated, in words.
+        proposition: The number of the published bound in Bach (2020): 4 in a ball, 5 otherwise.
+        notes: What failed, was left out or was estimated, in words.
     """
 
     sizes: Array
@@ -109,6 +114,12 @@ class Study(Result):
     dimension: Array | None = None
     grid: Array | None = None
     notes: tuple[str, ...] = static(default=())
+    replicate_status: Array | None = None
+
+    @property
+    def in_ball(self) -> bool:
+        """Whether the fits were constrained to a ball, and not penalised."""
+        return self.proposition == BALL_PROPOSITION
 
     def quantile(self, q: Any, of: str = "objective_excess") -> Array:
         """Return quantiles over the replicates at each size, with q's axes first.
@@ -130,7 +141,7 @@ class Study(Result):
 
     def heading(self) -> str:
         constants = {"G": self.G, "R": self.R}
-        constants |= {"D": self.D} if self.proposition == 4 else {"λ": self.lam}
+        constants |= {"D": self.D} if self.in_ball else {"λ": self.lam}
         listed = "".join(f", {k} = {v:.4g}" for k, v in constants.items() if np.ndim(v) == 0)
         name = (
             f"Proposition {self.proposition}"
@@ -141,14 +152,14 @@ class Study(Result):
 
     def columns(self) -> dict[str, Any]:
         names = ["excess", "stderr", "bound", "sharp_bound", "rademacher_bound"]
-        if self.proposition == 5:
+        if not self.in_ball:
             names += ["objective_excess", "objective_stderr", "objective_bound"]
         names += ["optimization_error", "failed"]
         names += ["fast_bound", "predicted", "asymptotic"]
         names += ["zero_one_risk", "zero_one_excess", "zero_one_bound"]
         columns = {"n": self.sizes} | {name: getattr(self, name) for name in names}
         if self.grid is not None:
-            name = "D" if self.proposition == 4 else "lam"
+            name = "D" if self.in_ball else "lam"
             columns = {name: np.asarray(self.grid)[..., None]} | columns
         return {name: column for name, column in columns.items() if column is not None}
 

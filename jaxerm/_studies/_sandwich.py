@@ -57,7 +57,11 @@ class Sandwich(NamedTuple):
     """The eigenvalues of QS."""
     objective_constant: Array
     risk_constant: Array
-    holds: Array
+    stationary: Array
+    """Whether θ° was found to rounding. This and the next two are the hypotheses of the limit."""
+    nonsingular: Array
+    strictly_complementary: Array
+    """Whether θ° is inside the ball, or on its sphere with a positive multiplier."""
 
 
 def constrained_step(
@@ -121,14 +125,15 @@ def sandwich(setup: Setup, start: Array) -> Sandwich:
     risk = setup.distribution._risk(theta.reshape(shape), jnp.zeros(shape[1:], dtype), loss)
     optimum = risk + jnp.sum(setup.lam * theta * theta) / 2
     residual = gradient + lam * theta
-    holds = matmul(residual, matmul(inverse, residual)) <= eps**0.5 * (jnp.abs(optimum) + eps)
-    holds &= jnp.max(jnp.diagonal(inverse) * jnp.diagonal(hessian)) * eps * _LEAST_DIGITS < 1
+    stationary = matmul(residual, matmul(inverse, residual)) <= eps**0.5 * (jnp.abs(optimum) + eps)
+    nonsingular = jnp.max(jnp.diagonal(inverse) * jnp.diagonal(hessian)) * eps * _LEAST_DIGITS < 1
     # On the sphere with no multiplier, θ̂ is inside half of the time and the limit is not normal.
     slack = setup.radius**2 - jnp.sum(theta * theta) + nu * jnp.sum(normal**2)
-    holds &= ~setup.is_ball | (slack > eps**0.5 * setup.radius**2)
+    strictly_complementary = ~setup.is_ball | (slack > eps**0.5 * setup.radius**2)
+    hypotheses = stationary, nonsingular, strictly_complementary
     M, features = _majorant(setup, theta)
     return Sandwich(
-        theta, nu, risk, optimum, Q, S, M, features, weights, constant, risk_constant, holds
+        theta, nu, risk, optimum, Q, S, M, features, weights, constant, risk_constant, *hypotheses
     )
 
 

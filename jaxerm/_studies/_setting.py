@@ -4,10 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxerm import losses
 from jaxerm._core.caller import warn
 from jaxerm._core.checks import is_traced
 from jaxerm.distributions import Distribution
-from jaxerm.distributions._base import checked_regularizer, require_trainable
+from jaxerm.distributions._checks import checked_regularizer, require_trainable
 from jaxerm.distributions._sampled import estimated, is_sampler
 from jaxerm.losses import Loss
 from jaxerm.regularizers import Regularizer
@@ -33,20 +34,23 @@ def require_distribution(distribution: Any) -> None:
 
 
 def read_population(distribution: Any) -> Distribution:
-    """Return the law on which risks are taken, warning of a user's methods that it bypasses."""
+    """Return the law on which risks are taken, refusing a user's methods that it would bypass."""
     require_distribution(distribution)
-    sampled = is_sampler(distribution)
-    names = ["risk"] if sampled else ["sample", "risk"]
-    if bypassed := [name for name in names if distribution._defines(name)]:
-        used = "estimates risks from samples" if sampled else "uses the built-in law"
-        warn(
-            f"A study {used}, and not the {' or '.join(bypassed)} that "
-            f"{type(distribution).__name__} defines. See jaxerm.distributions.Sampler."
-        )
-    return estimated(distribution) if sampled else distribution
+    name = type(distribution).__name__
+    if not is_sampler(distribution):
+        if distribution._defines("risk"):
+            raise ValueError(
+                f"{name} replaces the `risk` of a built-in law, which a study cannot use. Change "
+                "the loss instead, or subclass jaxerm.distributions.Sampler."
+            )
+        return distribution
+    if distribution._defines("risk"):
+        warn(f"A study estimates risks from samples, and does not call the `risk` of {name}.")
+    return estimated(distribution)
 
 
 def read_setting(population: Distribution, loss: str | Loss, regularizer: Any) -> Setting:
+    population, loss = population._coded(losses.get(loss))
     population, loss, valid = population._checked_with(loss)
     require_trainable(loss, population)
     regularizer, allowed = checked_regularizer(regularizer, population)

@@ -3,14 +3,17 @@
 import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxerm import bounds, calibration
 from jaxerm._core.checks import is_traced
+from jaxerm._core.nan_derivative import with_nan_derivative
 from jaxerm._runtime.compilation import Program
 from jaxerm._studies import _prediction
+from jaxerm._studies._failures import failed_fits, missing_optimum
 from jaxerm._studies._result import Study
 from jaxerm._studies._sandwich import Sandwich
 from jaxerm._studies._setting import Setting
@@ -21,6 +24,7 @@ from jaxerm.regularizers._base import is_constraint
 
 _AFFORDABLE = 2**32
 """The most operations in one pass over a population for which a study predicts unasked."""
+_ZERO_ONE_FIELDS = "zero_one_risk", "zero_one_excess", "replicate_zero_one_risk"
 
 
 def with_theory(
@@ -31,7 +35,7 @@ def with_theory(
     predict: bool | None = None,
     best: Optimum | None = None,
 ) -> Study:
-    """Add the predictions and the fast and calibration bounds, or notes on why there are none."""
+    """Add the predictions and the fast and calibration bounds, and notes on what is missing."""
     fields, notes = _predictions(study, setting, sizes, predict, best)
     if setting.loss._classifies and (bayes := _bayes_risks(source, setting)) is not None:
         fields |= _calibrated.sized(0, setting.loss, study.risk, study.zero_one_risk, *bayes)
@@ -40,7 +44,14 @@ def with_theory(
             f"Risks, moments and so the bounds are estimated on {population._count():,} rows. "
             "The standard errors include that."
         )
-    return study.replace(**fields, notes=tuple(notes))
+    notes = [*failed_fits(study), *missing_optimum(study), *notes]
+    study = study.replace(**fields, notes=tuple(notes))
+    if isinstance(population, Estimated) and is_traced(study.risk):
+        # On fixed rows the 0-1 risk is a step function, whose derivative of 0 is not the law's.
+        steps = {name: getattr(study, name) for name in _ZERO_ONE_FIELDS}
+        steps = jax.tree.map(lambda field: with_nan_derivative(field, study.risk), steps)
+        return study.replace(**steps)
+    return study
 
 
 def _predictions(
@@ -61,15 +72,12 @@ def _predictions(
             "fast_bound": np.full_like(blank, np.inf),
         }
         return absent, [f"No prediction or fast bound, because {reason}."]
-    prediction, limit = _prediction.predict(setting, sizes, best)
+    prediction, limit, notes = _prediction.predict(setting, sizes, best)
     fields = {
         "predicted": prediction.objective_excess,
         "asymptotic": prediction.asymptotic_objective_excess,
         "fast_bound": _fast_bound.sized(p * p, setting, limit, prediction.optimum, study),
     }
-    notes = [
-        f"Some predictions are NaN, because {why}." for why in _prediction.failures(prediction)
-    ]
     if prediction.method == "sandwich":
         notes.append(
             "With many classes the prediction is asymptotic, and may be far off at small n."
@@ -104,8 +112,9 @@ def _fast_bound(setting: Setting, limit: Sandwich, optimum: Array, study: Study)
 
 def _bayes_risks(source: Distribution, setting: Setting) -> tuple[Array, Array] | None:
     """Return the least 0-1 risk and the least risk in the loss, if the population knows them."""
+    law = source if isinstance(setting.distribution, Estimated) else setting.distribution
     try:
-        return source.bayes_risk("zero_one"), source.bayes_risk(setting.loss)
+        return law.bayes_risk("zero_one"), law.bayes_risk(setting.loss)
     except (NotImplementedError, ValueError):
         return None
 

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jaxerm._core.arithmetic import norm, safe_sqrt
 from jaxerm._core.checks import as_count
 from jaxerm._core.module import Requirement
+from jaxerm._runtime.machine import refuse_oversized
 from jaxerm.bounds._hypotheses import MATRIX, POSITIVE, Range, hypotheses
 
 _QUADRATURE_NODES = 96
@@ -117,6 +118,8 @@ def covering_radii(vectors: Array, *, size: int | None = None) -> Array:
     >>> je.bounds.covering_radii(jnp.array([[0.0, 1.0, 4.0]])).tolist()
     [4.0, 1.0, 0.0]
     """
+    if size is not None:
+        refuse_oversized(f"{size:,} radii", size * vectors.itemsize, "Use a smaller size.")
 
     def traverse(points: Array) -> Array:
         @jax.checkpoint

@@ -14,6 +14,7 @@ from jax import Array
 from jaxerm._core.arrays import to_array
 from jaxerm._core.checks import cast, is_traced, plain_scalar, require, within
 from jaxerm._core.module import Requirement
+from jaxerm._core.nan_derivative import nan_unless, total
 
 Formula = Callable[..., Array]
 
@@ -59,6 +60,7 @@ def hypotheses(
 
         @functools.partial(jax.jit, static_argnums=0)
         def evaluate(options: tuple, numbers: dict[str, Array]) -> Array:
+            source = total(numbers)
             valid = [holds for _, _, holds, _ in relations(**numbers, **dict(options))]
             for name, value in numbers.items():
                 limits = ranges.get(name, Range())
@@ -68,7 +70,7 @@ def hypotheses(
                 numbers[name] = jnp.where(holds, value, limits.inner_point())
             result = formula(**numbers, **dict(options))
             sound = jnp.asarray(functools.reduce(jnp.logical_and, valid))
-            return jnp.where(sound[(..., *[None] * (result.ndim - sound.ndim))], result, jnp.nan)
+            return nan_unless(sound[(..., *[None] * (result.ndim - sound.ndim))], result, source)
 
         @functools.wraps(formula)
         def checked(*args: Any, **keywords: Any) -> Array:

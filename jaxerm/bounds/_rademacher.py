@@ -8,6 +8,7 @@ from jax import Array
 from jaxerm._core.arithmetic import divide, norm, safe_sqrt
 from jaxerm._core.checks import within
 from jaxerm._core.module import Requirement
+from jaxerm._core.namespace import xp
 from jaxerm.bounds._hypotheses import COUNT, MATRIX, POSITIVE, Range, hypotheses
 
 _VECTOR = Range(axes=1)
@@ -108,7 +109,7 @@ def lp_rademacher(*, p: float, scales: Array, D: Array, n: Array) -> Array:
     else:
         q = 1 / (1 - 1 / p)
         factor = math.sqrt(max(1, q - 1))
-    return D * jnp.minimum(factor * norm(scales, q), norm(scales, min(q, 2))) / jnp.sqrt(n)
+    return D * xp.minimum(factor * norm(scales, q), norm(scales, min(q, 2))) / xp.sqrt(n)
 
 
 @hypotheses()

@@ -21,6 +21,7 @@ from jax.typing import ArrayLike
 
 from jaxerm import losses as _losses
 from jaxerm._core.checks import is_traced, require, with_dtype, within
+from jaxerm._core.nan_derivative import nan_unless, total
 from jaxerm.bounds._hypotheses import common_floats
 from jaxerm.calibration import _classes, _formulas
 from jaxerm.calibration._closed_forms import CLOSED_FORMS
@@ -175,7 +176,8 @@ def _conditional(name: str, loss: Any, **arguments: Any) -> Array:
     require(needed := [*needed, _classes.in_simplex(loss, arguments["eta"])])
     valid = needed[0].holds.all(-1) & needed[-1].holds
     found = getattr(_classes, name)(loss, **arguments)
-    return jnp.where(valid[..., None] if name == "optimal_score" else valid, found, jnp.nan)
+    valid = valid[..., None] if name == "optimal_score" else valid
+    return nan_unless(valid, found, total(arguments))
 
 
 def _margin_loss(loss: Any, convex: bool = True) -> MarginLoss:
@@ -214,6 +216,5 @@ def _evaluate(
         conditions += convexity_requirements(loss)
     conditions += [within(name, value, *_RANGES[name]) for name, value in arguments.items()]
     valid = functools.reduce(jnp.logical_and, [condition.holds for condition in conditions])
-    return jnp.where(
-        valid, formula(loss, **{k: jnp.where(valid, v, 0.5) for k, v in arguments.items()}), jnp.nan
-    )
+    found = formula(loss, **{k: jnp.where(valid, v, 0.5) for k, v in arguments.items()})
+    return nan_unless(valid, found, total((loss, arguments)))

@@ -20,7 +20,8 @@ from jaxerm._core.checks import (
     within,
 )
 from jaxerm._core.module import static
-from jaxerm._core.predictors import read_predictor
+from jaxerm._core.nan_derivative import nan_unless, total
+from jaxerm._core.predictors import labels_for, read_predictor
 from jaxerm._core.result import Result
 from jaxerm._designs import Matrix, as_matrix
 from jaxerm._designs.matrices import partial_sums
@@ -125,15 +126,15 @@ def has_intercept(predictor: Any) -> bool:
     return not getattr(predictor, "through_origin", getattr(predictor, "intercept", None) is None)
 
 
-def gather(theta: Any, X: Any, y: Any, delta: Any, vector: bool = False) -> Evidence:
+def gather(predictor: Any, X: Any, y: Any, delta: Any, vector: bool = False) -> Evidence:
     """Convert and check the arguments of a certificate."""
     X = as_matrix(X)
-    y = as_shaped(y, "y", X.shape[:1], X.dtype)
     if np.ndim(delta) != 0:
         raise ValueError(f"delta must be one number, but has shape {np.shape(delta)}.")
     delta = as_shaped(delta, "delta", (), X.dtype)
-    given = has_intercept(theta)
-    theta, valid = with_intercept(theta, X, "theta", vector)
+    given = has_intercept(predictor)
+    theta, valid = with_intercept(predictor, X, "theta", vector)
+    y = as_shaped(labels_for(predictor, y), "y", X.shape[:1], X.dtype)
     # An intercept may have been put into a fit that was made without one.
     constant = cast((theta[..., -1] != 0).any() | given, X.dtype)
     labels = Softmax(theta.shape[-2])._target_requirement(y) if vector else label_requirement(y)
@@ -172,7 +173,8 @@ def certify_each(
             value, delta, error, constant, floor, terms, spending, method, assumptions
         )
         valid = evidence.valid & jnp.isfinite(theta).all() & jnp.isfinite(single.scores()).all()
-        return jax.tree.map(lambda leaf: jnp.where(valid, leaf, jnp.nan), result)
+        source = total((single, args))
+        return jax.tree.map(lambda leaf: nan_unless(valid, leaf, source), result)
 
     size = (4 * labels.size + len(labels) * partial_sums(X)) * X.dtype.itemsize
     results = map_members(one, evidence.theta.reshape(-1, *own), member_bytes=size)

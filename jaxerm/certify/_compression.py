@@ -1,6 +1,5 @@
 """Sample compression: train on the rows that the classifier needs, and count them."""
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -8,12 +7,11 @@ from jax import Array
 
 from jaxerm import losses
 from jaxerm._core.arrays import is_sparse, to_scipy
-from jaxerm._core.caller import warn
-from jaxerm._core.checks import as_count, as_design, as_targets, is_staged, require, within
+from jaxerm._core.checks import as_count, as_design, check_shape, is_staged, require, within
+from jaxerm._core.labels import as_labels, many_classes, two_classes
 from jaxerm._core.names import by_name, check_rows, names_of
 from jaxerm._designs import as_matrix
-from jaxerm._fitting import ConvergenceWarning, Fit, fit
-from jaxerm._fitting.result import warn_of_failures
+from jaxerm._fitting import Fit, read_call, solve
 from jaxerm.certify._certificate import (
     FIXED_FEATURES,
     INDEPENDENT_ROWS,
@@ -61,7 +59,7 @@ def compression(
 
     Args:
         X: The rows that carry the bound.
-        y: Their labels; for the softmax, from 0 to K - 1.
+        y: Their labels, of any kind that `fit` takes.
         loss: A classification loss or its name.
         regularizer: One penalty or ball, chosen without these rows. To try several, divide delta.
         delta: The probability of failure.
@@ -81,12 +79,20 @@ def compression(
     require([within("delta", delta, 0, 1, "()")])
     batch = as_count("batch", batch)
     rows, labels, first = _pool(X, y, initial)
-    loss, n = loss._for_targets(labels), len(labels) - first
+    if isinstance(loss, losses.Softmax):
+        labels, classes = many_classes(labels, loss.classes)
+        loss = loss._for_classes(len(classes.labels))
+    else:
+        labels, classes = two_classes(labels)
+    labels, n = labels.astype(rows.dtype), len(labels) - first
     require([loss._target_requirement(labels)])
     late, late_labels = as_matrix(rows[first:]), labels[first:]
     keys = [label.tobytes() + key for label, key in zip(labels, row_keys(rows), strict=True)]
     if first and (found := copied(keys[first:], keys[:first])):
-        warn(f"{found:,} initial rows are in X too. If they are copies, the bound is void.")
+        raise ValueError(
+            f"{found:,} initial rows are in X too, which is more than chance explains. The bound "
+            "needs initial rows that are independent of X, so give each row to one of the two."
+        )
     # Ties are broken by the rows' values, since the proof allows no use of their places.
     ranks = np.unique(np.array(keys[first:], object), return_inverse=True)[1]
     classifier, margins, picked = None, np.zeros(n), np.zeros(0, np.int32)
@@ -96,16 +102,17 @@ def compression(
             # Spare slots repeat rows in use, so that no other row has any effect on the fit.
             chosen = np.resize(np.append(np.arange(first), first + picked), slots)
             options: dict[str, Any] = {"weights": np.arange(slots) < used, "intercept": intercept}
-            with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-                classifier = fit(rows[chosen], labels[chosen], loss, regularizer, **options)
+            call = read_call("fit", rows[chosen], labels[chosen], loss, regularizer, **options)
+            classifier = solve(call.task)
             margins = _margins(np.asarray(classifier.scores(late)), late_labels)
         wrong = np.setdiff1d(np.flatnonzero(~(margins > 0)), picked).astype(np.int32)
         if not len(wrong):
             break
         picked = np.append(picked, wrong[np.lexsort([ranks[wrong], margins[wrong]])[:batch]])
     assert classifier is not None
-    warn_of_failures(classifier.status, stacklevel=2)
     evidence = gather(classifier, late, late_labels, delta, loss._coupled)
+    call = call._replace(classes=classes, feature_names=names_of(X))
+    call.warn_of_failures(classifier := call.described(classifier))
     assumptions = (
         INDEPENDENT_ROWS,
         FIXED_FEATURES,
@@ -113,7 +120,7 @@ def compression(
     )
     counted = np.array([_limit(len(picked), n, float(delta)), len(picked)], late.dtype)
     found = certify_each(_compression_bound, assumptions, evidence, counted, vector=loss._coupled)
-    return Compression(**vars(found), fit=classifier._named(X, None), picked=picked)
+    return Compression(**vars(found), fit=classifier, picked=picked)
 
 
 def _pool(X: Any, y: Any, initial: Any) -> tuple[Any, np.ndarray, int]:
@@ -129,7 +136,8 @@ def _pool(X: Any, y: Any, initial: Any) -> tuple[Any, np.ndarray, int]:
         dtype = as_matrix(rows).dtype
         block = to_scipy(rows, "X").astype(dtype) if is_sparse(X) else np.asarray(as_design(rows))
         blocks.append(block)
-        labels.append(np.asarray(as_targets(targets, block)))
+        labels.append(as_labels(targets))
+        check_shape(labels[-1], "y", block.shape[:1])
     if blocks[0].shape[1] != blocks[-1].shape[1]:
         raise ValueError(f"initial has {blocks[0].shape[1]} columns, but X has {block.shape[1]}.")
     if is_sparse(X):

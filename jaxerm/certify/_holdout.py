@@ -10,6 +10,7 @@ from jax import Array
 from jaxerm._core.checks import as_count, is_traced, require, within
 from jaxerm._core.module import Requirement
 from jaxerm._core.predictors import has_classes, rows_for
+from jaxerm._runtime.machine import refuse_oversized
 from jaxerm.certify._certificate import (
     INDEPENDENT_ROWS,
     Certificate,
@@ -27,7 +28,7 @@ def holdout(
     Args:
         theta: A `Fit` or coefficients, or a batch of either, trained without these rows.
         X: The held-out rows.
-        y: Their labels; for a softmax fit, from 0 to K - 1.
+        y: Their labels, among a fit's `classes`. For coefficients, -1/+1, 0/1 or booleans.
         delta: The probability of failure. It must be concrete.
         candidates: How many classifiers are compared on these rows. Each gets an equal share of
             delta, so the best of them may be kept. The default is the size of the batch.
@@ -91,5 +92,7 @@ def _beta_quantile(errors: Any, n: int, delta: float) -> Any:
 
     if not is_traced(errors):
         return limit(np.asarray(errors, np.float64))
+    what = f"The table of limits for {n:,} rows, which traced errors need,"
+    refuse_oversized(what, 16 * n, "Call this outside jit and vmap.")
     table = limit(np.arange(n + 1.0)).astype(jnp.result_type(errors, float))
     return jnp.asarray(table)[errors.astype(jnp.int32)]

@@ -14,12 +14,13 @@ from jaxerm._core.arithmetic import divide, matmul, norm
 from jaxerm._core.arrays import to_array
 from jaxerm._core.checks import as_shaped, cast, is_traced, require, within
 from jaxerm._core.control import select
+from jaxerm._core.labels import as_labels, two_classes
 from jaxerm._core.module import static
-from jaxerm._core.names import Names, by_name, names_of
+from jaxerm._core.names import Names, by_name, check_rows, names_of
 from jaxerm._core.predictors import rows_for
 from jaxerm._core.result import Result
-from jaxerm._designs import as_matrix
 from jaxerm._designs.matrices import row_norms
+from jaxerm._fitting import Fit, Status
 from jaxerm.certify._certificate import (
     FIXED_FEATURES,
     INDEPENDENT_ROWS,
@@ -103,13 +104,28 @@ class Centre(Result):
     intercept: Array
     feature_names: Names | None = static(default=None)
     through_origin: bool = static(default=False)
+    labels: Array | None = None
+    label_names: Names | None = static(default=None)
 
     outputs: ClassVar[None] = None
 
-    def predict(self, X: Any) -> Array:
-        """Return the class of each row, as -1 or +1."""
-        scores = matmul(as_matrix(rows_for(self, X)), self.theta) + self.intercept
-        return jnp.where(scores == 0, 1, jnp.sign(scores))
+    @property
+    def status(self) -> Array:
+        """`Status.INVALID_INPUT` if a traced argument was invalid, and otherwise 0."""
+        return jnp.where(jnp.isnan(self.intercept), Status.INVALID_INPUT.value, 0)
+
+    @property
+    def classes(self) -> Any:
+        """The two labels, as in `Fit.classes`."""
+        return self._as_fit().classes
+
+    def predict(self, X: Any) -> Any:
+        """Return the predicted label of each row."""
+        return self._as_fit().predict(X)
+
+    def _as_fit(self) -> Fit:
+        unused: Any = dict.fromkeys(["objective", "gap", "steps"], self.status)
+        return Fit(**vars(self), **unused, status=self.status, link="sign")
 
     def columns(self) -> dict[str, Any]:
         return {"theta": self.theta}
@@ -130,13 +146,17 @@ def pac_bayes_centre(
     >>> bool(je.certify.pac_bayes_margin(centre, X, y).value < 0.015)
     True
     """
+    classes = getattr(theta, "labels", None), getattr(theta, "label_names", None)
+    if classes[0] is None:
+        check_rows(X, y=y)
+        y, classes = two_classes(as_labels(y))
     _, evidence, prior, _, margins = _read(theta, X, y, delta, prior, None, margins)
     if evidence.theta.ndim != 1:
         raise ValueError("theta must be one classifier, not a batch. Use jax.vmap for a batch.")
     centre = _best_centre(*lax.stop_gradient((evidence, prior, margins)))
     names = names_of(theta) or names_of(X)
     shifted = has_intercept(theta) or (not is_traced(evidence.constant) and bool(evidence.constant))
-    return Centre(centre[:-1], centre[-1], names, not shifted)
+    return Centre(centre[:-1], centre[-1], names, not shifted, *classes)
 
 
 def _read(theta: Any, X: Any, y: Any, delta: Any, prior: Any, mu: Any, margins: Any) -> tuple:

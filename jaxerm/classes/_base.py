@@ -78,6 +78,10 @@ class FunctionClass(Module):
         """The methods below take n to be the number of signs."""
         return 1
 
+    def _seen(self, X: Array, y: Any) -> Any:
+        """Return the part of a sample on which the suprema depend."""
+        return X, y
+
     def _prepare(self, X: Array, y: Any) -> Any:
         """Do the work that all draws share."""
         return X, y
@@ -121,6 +125,9 @@ class SupportClass(FunctionClass):
     def support(self, v: Array) -> Array:
         """Return the supremum, given the vector v = Xᵀσ."""
         raise NotImplementedError(f"{type(self).__name__} must define `support`.")
+
+    def _seen(self, X: Array, y: Any) -> Any:
+        return X
 
     def _suprema(self, signs: Signs, prepared: Any) -> Array:
         # A bad entry of X spoils its whole column of sums, so this check spares a pass over X.

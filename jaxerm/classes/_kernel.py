@@ -58,6 +58,9 @@ class Kernel(FunctionClass):
     def _trace(self, X: Array) -> Array:
         return jax.vmap(self._entry)(X, X).sum()
 
+    def _seen(self, X: Array, y: Any) -> Any:
+        return X
+
     def _suprema(self, signs: Signs, prepared: Any) -> Array:
         X, _ = prepared
         rows = jax.vmap(jax.vmap(self._entry, (None, 0)), (0, None))

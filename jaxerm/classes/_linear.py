@@ -1,9 +1,11 @@
 """Classes whose supremum is a function of Xᵀσ."""
 
+import inspect
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -12,6 +14,7 @@ from jaxerm._core.arithmetic import divide, matmul, norm, safe_sqrt, times
 from jaxerm._core.arrays import to_array
 from jaxerm._core.checks import as_count, within
 from jaxerm._core.module import Requirement, static
+from jaxerm._core.namespace import numpy_version, stop_gradient, xp
 from jaxerm._designs import Matrix, SparseMatrix
 from jaxerm._designs.matrices import column_norms
 from jaxerm._runtime.fusion import reduce_columns
@@ -43,7 +46,7 @@ class Linear(SupportClass):
         return self.ball.support(v)
 
     def extent(self, X: Array, y: Any) -> Extent:
-        return _linear_extent(self, self.ball, X)
+        return linear_extent(self, self.ball, X, _column_lengths(X))
 
     def _heavy_rows(self, prepared: Any, count: int, draws: int) -> Array:
         return longest(prepared[0], count)
@@ -74,7 +77,8 @@ class Sparse(SupportClass):
         return times(self.radius, norm(lax.top_k(jnp.abs(v), min(self.s, v.shape[-1]))[0]))
 
     def extent(self, X: Array, y: Any) -> Extent:
-        return _linear_extent(self, L1L2Ball(self.radius * math.sqrt(self.s), self.radius), X)
+        hull = L1L2Ball(self.radius * math.sqrt(self.s), self.radius)
+        return linear_extent(self, hull, X, _column_lengths(X))
 
     def _heavy_rows(self, prepared: Any, count: int, draws: int) -> Array:
         return longest(prepared[0], count)
@@ -102,34 +106,45 @@ class Finite(SupportClass):
         )
 
 
-def _linear_extent(function_class: SupportClass, ball: Ball, X: Matrix) -> Extent:
-    """Bound a class of θ·x that lies in `ball` and is closed under changes of sign of any θⱼ."""
-    n, d = X.shape
+def _column_lengths(X: Matrix) -> Array:
     if isinstance(X, SparseMatrix):
-        lengths = column_norms(X)
-    else:
-        # One pass and no rescaling. Squares that underflow are made up for; overflow only loosens.
-        # Halving sets these squares apart from those in `longest`, or XLA would write them all out.
-        quarters = reduce_columns(jnp.add, lambda part: jnp.square(part / 2), X)
-        lengths = 2 * jnp.sqrt(quarters + n * jnp.finfo(X.dtype).tiny)
-    overflowed = ~jnp.isfinite(lengths).all()
-    lengths = jnp.where(overflowed, 1, lengths)
+        return column_norms(X)
+    # One pass and no rescaling. Squares that underflow are made up for; overflow only loosens.
+    # Halving sets these squares apart from those in `longest`, or XLA would write them all out.
+    quarters = reduce_columns(jnp.add, lambda part: jnp.square(part / 2), X)
+    return 2 * jnp.sqrt(quarters + len(X) * jnp.finfo(X.dtype).tiny)
+
+
+_lp_rademacher = numpy_version(inspect.unwrap(bounds.lp_rademacher))(bounds.lp_rademacher)
+
+
+@numpy_version(lambda function, X: function(X))
+def _of_rows(function: Callable[[Array], Array], X: Array) -> Array:
+    return jax.vmap(function)(X)
+
+
+def linear_extent(function_class: SupportClass, ball: Ball, X: Any, lengths: Any) -> Extent:
+    """Bound a class of θ·x that lies in `ball` and is closed under changes of sign of any θⱼ.
+
+    `lengths` bounds the norms of the columns of X.
+    """
+    n, d = X.shape
+    overflowed = ~xp.isfinite(lengths).all()
+    lengths = xp.where(overflowed, 1, lengths)
     limits = ball.terms().limits
-    ceilings = [
-        radius * bounds.lp_rademacher(p=p, scales=lengths, D=1, n=1) for p, radius in limits
-    ]
-    extent = Extent(function_class.support(lengths), math.inf, jnp.stack(ceilings).min())
+    ceilings = [radius * _lp_rademacher(p=p, scales=lengths, D=1, n=1) for p, radius in limits]
+    extent = Extent(function_class.support(lengths), math.inf, xp.stack(ceilings).min())
     if n * d * min(n, d) <= SMALL_GRAM:
-        X = jnp.where(overflowed, 0, to_array(X, "X"))
-        longest = jnp.stack([radius * d ** max(0.5 - 1 / p, 0) for p, radius in limits]).min()
+        X = xp.where(overflowed, 0, to_array(X, "X"))
+        longest = xp.stack([radius * d ** max(0.5 - 1 / p, 0) for p, radius in limits]).min()
         extent = extent._replace(
-            norm=jnp.minimum(extent.norm, times(longest, operator_norm(X))),
-            envelope=norm(jnp.vectorize(function_class.support, signature="(d)->()")(X)),
+            norm=xp.minimum(extent.norm, times(longest, operator_norm(X))),
+            envelope=norm(_of_rows(function_class.support, X)),
         )
-    return Extent(*(jnp.where(overflowed | jnp.isnan(size), jnp.inf, size) for size in extent))
+    return Extent(*(xp.where(overflowed | xp.isnan(size), xp.inf, size) for size in extent))
 
 
 def operator_norm(X: Array) -> Array:
-    unit = lax.stop_gradient(jnp.abs(X).max())
+    unit = stop_gradient(xp.abs(X).max())
     tall = divide(X if len(X) >= X.shape[1] else X.T, unit)
     return unit * safe_sqrt(eigh(matmul(tall.T, tall))[0][-1])

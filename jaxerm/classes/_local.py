@@ -63,6 +63,9 @@ class Local(FunctionClass):
         # The rotated Gram matrix is diagonal, but its derivative is not.
         return matmul(X, basis), matmul(basis.T, matmul(gram, basis))
 
+    def _seen(self, X: Array, y: Any) -> Any:
+        return X
+
     def _suprema(self, signs: Signs, prepared: Any) -> Array:
         X, gram = prepared
         return jax.vmap(self._support, (0, None))(signs.times(X), gram)

@@ -198,6 +198,9 @@ class Parametric(Searched):
     def data_requirements(self, X: Array, y: Any) -> Iterable[Requirement]:
         return () if self.loss is None else _target_requirements(self, y)
 
+    def _seen(self, X: Array, y: Any) -> Any:
+        return X if self.loss is None else (X, y)
+
     def _landscape(self, X: Array, y: Any) -> Landscape:
         def flatten(params: Any) -> tuple[Array, Callable[[Array], Any]]:
             return ravel_pytree(jax.tree.map(lambda leaf: jnp.asarray(leaf, X.dtype), params))

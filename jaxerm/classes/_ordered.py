@@ -19,6 +19,9 @@ class _Ordered(FunctionClass):
         """Return the suprema on one feature, from the (n, draws) sums of signs up to each cut."""
         raise NotImplementedError
 
+    def _seen(self, X: Array, y: Any) -> Any:
+        return jnp.argsort(X, axis=0)
+
     def _prepare(self, X: Array, y: Any) -> tuple[Array, Array]:
         columns = lax.stop_gradient(X.T)
         rows = lax.broadcasted_iota(jnp.int32, columns.shape, 1)

@@ -70,7 +70,7 @@ class Searched(FunctionClass):
 
     def requirements(self) -> Iterable[Requirement]:
         as_count("restarts", self.restarts)
-        as_count("steps", self.steps)
+        as_count("steps", self.steps, 1, 2**31 - 1)
         if not (self.optimizer is None or isinstance(self.optimizer, optax.GradientTransformation)):
             raise ValueError(
                 f"optimizer must be None or one such as optax.adam(0.1), not {self.optimizer!r}."

@@ -70,5 +70,8 @@ class VectorLinear(FunctionClass):
         sizes = Extent(largest, root * total, jnp.minimum(ceiling, root * total))
         return jax.tree.map(lambda size: times(self.radius, size), sizes)
 
+    def _seen(self, X: Array, y: Any) -> Any:
+        return X
+
     def _floats_per_draw(self, n: int, d: int, fast: bool) -> int:
         return 2 * n + 6 * d * self.outputs

@@ -17,9 +17,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # Importing and tracing make millions of objects that stay alive, so most collections find none.
     gc.set_threshold(100_000, 50, 100)
     try:
-        from jaxerm.cli._session import execute
+        from jaxerm.cli._warnings import as_lines
 
-        return execute(args)
+        with as_lines():
+            from jaxerm.cli._session import execute
+
+            return execute(args)
     except KeyboardInterrupt:
         resume = " Run the same command again to resume." if args.command == "study" else ""
         print(f"\nInterrupted.{resume}", file=sys.stderr)

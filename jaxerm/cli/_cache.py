@@ -10,20 +10,18 @@ import os
 import re
 import shutil
 import sys
-import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import filelock
 import jax
 import jaxlib.utils
 import platformdirs
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
-from tqdm import tqdm
 
 from jaxerm._runtime.machine import machine_of
 from jaxerm.cli._hosts import describe
+from jaxerm.cli._warnings import intercepted, print_warning
 
 _SETTINGS = {
     "jax_compilation_cache_max_size": 2**28,
@@ -104,29 +102,26 @@ def _repair(folder: Path) -> None:
             path.touch()  # Empty reads as the oldest.
 
 
-@contextlib.contextmanager
-def _absorbing_failures(folder: Path | None) -> Iterator[None]:
+def _absorbing_failures(folder: Path | None) -> contextlib.AbstractContextManager[None]:
     """Act on the warning that JAX gives for each failed read or write, and show at most one."""
-    show, is_reported = warnings.showwarning, False
+    is_reported = False
 
-    def absorb(message: Warning | str, *details: Any, **more: Any) -> None:
+    def absorb(text: str) -> bool:
         nonlocal is_reported
-        if not (failure := _FAILURE.match(str(message))):
-            return show(message, *details, **more)
+        if not (failure := _FAILURE.match(text)):
+            return False
         if failure["cause"].startswith("Timeout"):  # Each later program would wait as long.
             _turn_off()
         elif failure["action"] == "writing":
             jax.config.update("jax_persistent_cache_min_compile_time_secs", math.inf)
         elif folder and _discard(folder, failure["program"]):
-            return None
+            return True
         if not is_reported:
             is_reported = True
             _report(failure["cause"])
+        return True
 
-    with warnings.catch_warnings():
-        warnings.filterwarnings("always", _FAILURE.pattern)
-        warnings.showwarning = absorb
-        yield
+    return intercepted(absorb)
 
 
 @contextlib.contextmanager
@@ -169,8 +164,7 @@ def _turn_off() -> None:
 
 
 def _report(cause: str) -> None:
-    tqdm.write(
-        f"warning: Compiled programs are not being kept ({cause.rstrip('.')}). That costs only "
-        "time; --no-cache silences this.",
-        file=sys.stderr,
+    print_warning(
+        f"Compiled programs are not being kept ({cause.rstrip('.')}). That costs only time; "
+        "--no-cache silences this."
     )

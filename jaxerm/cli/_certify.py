@@ -12,7 +12,7 @@ import jaxerm as je
 from jaxerm._core.arrays import is_sparse
 from jaxerm._core.result import format_table
 from jaxerm.certify._overlap import copied, row_keys
-from jaxerm.cli import _scaling
+from jaxerm.cli import _repeats, _scaling
 from jaxerm.cli._folder import Folder
 from jaxerm.cli._inputs import describe, read_inputs
 from jaxerm.plots import COLORS, legend
@@ -20,6 +20,11 @@ from jaxerm.plots import COLORS, legend
 _HOLDOUT = 0.25
 _FOLDS = 5
 _STRENGTHS = np.logspace(-1, -5, 9)
+_REPEATS = {
+    False: "They may be copies, so equal rows are counted once.\n  If they are separate draws that "
+    "repeat by chance, pass --independent-rows to count them all.",
+    True: "All are counted as separate draws (--independent-rows).",
+}
 
 
 def run(args: argparse.Namespace) -> None:
@@ -30,18 +35,22 @@ def run(args: argparse.Namespace) -> None:
     share = 0.0 if test else args.holdout or _HOLDOUT
     settings |= {"delta": args.delta, "lam": args.lam, "prior_share": args.prior_share}
     settings |= {"sparse": True} if is_sparse(data.X) else {}
-    folder = Folder(args, settings | {"holdout": share})
     raw = _scaling.stacked([part.X for part in (data, test) if part], 0)
     y = np.concatenate([part.y for part in (data, test) if part]).astype(args.dtype)
-    keys = row_keys(raw)
+    keys = row_keys(_repeats.without_counters(raw, len(data.y)) + 0)  # Adding 0 makes -0.0 0.0.
     if test and (found := copied(keys[: len(data.y)], keys[len(data.y) :])):
         raise ValueError(
             f"--test has the same rows as DATA in {found:,} of its {len(test.y):,}, so they would "
             "not be held out. Remove them from DATA."
         )
-    if copies := len(keys) - len(set(keys)):
-        print(f"  {copies:,} rows repeat others. If they are copies, the bounds below are void.")
-    prior_rows, bound_rows, held_rows = _split(args, len(data.y), len(y), share)
+    counted = _repeats.distinct_rows(keys, len(data.y), args.seed)
+    if repeated := len(y) - len(counted):
+        settings |= {"independent_rows": args.independent_rows}
+        print(f"  {repeated:,} rows have the features of another.", _REPEATS[args.independent_rows])
+    counted = np.arange(len(y)) if args.independent_rows else counted
+    left_out = np.setdiff1d(np.arange(len(y)), counted)
+    folder = Folder(args, settings | {"holdout": share})
+    prior_rows, bound_rows, held_rows = _split(args, counted, len(data.y), share, len(left_out))
     mean, scale = _scaling.moments(raw[prior_rows])
     X = _scaling.with_constant(_scaling.scaled(raw, mean, scale)).astype(args.dtype)
     X = _scaling.unit_rows(X) if is_sparse(X) else np.asarray(je.features.unit_norm()(X))
@@ -69,18 +78,22 @@ def run(args: argparse.Namespace) -> None:
         if jax.process_index() != 0:
             return
 
+        if len(left_out):
+            wrong = np.where(X[left_out] @ fit.theta >= 0, 1, -1) != y[left_out]
+            for name, certificate in certificates.items():
+                certificates[name] = _repeats.allowing_for(certificate, wrong, len(y), args.delta)
         fields = {"bound": "value", "error": "empirical_error", "constant": "constant_error"}
         table: dict[str, Any] = {"certificate": list(certificates)}
         table["rows"] = [len(bound_rows), len(bound_rows), len(held_rows)]
         for name, field in (fields | {"beats_constant": "beats_constant"}).items():
             table[name] = [getattr(certificate, field) for certificate in certificates.values()]
         print(f"\nThe {settings['loss']} loss with λ = {lam:.3g}, in {args.dtype}:")
-        print(format_table(table), _explain(certificates, args.delta), sep="\n\n")
+        print(format_table(table), _explain(certificates, args.delta, len(left_out)), sep="\n\n")
         theta = fit.theta[:-1] / scale  # A row's norm does not change the sign of its score.
         intercept = float(fit.theta[-1] - theta @ mean)
         results = {
-            "data": describe(data),
-            "repeated_rows": copies,
+            "data": describe(data, raw[trained]),
+            "repeated_rows": repeated,
             "lam": lam,
             "coefficients": theta,
             "intercept": intercept,
@@ -97,18 +110,25 @@ def run(args: argparse.Namespace) -> None:
         folder.finish(results, _draw(table, title), table=table, coefficients=coefficients)
 
 
-def _split(args: argparse.Namespace, size: int, total: int, share: float) -> list[np.ndarray]:
-    """Deal out the rows without a look at their labels. Those past `size` are a test file's."""
-    training = size - round(share * size)
+def _split(
+    args: argparse.Namespace, rows: np.ndarray, size: int, share: float, left_out: int
+) -> list[np.ndarray]:
+    """Deal out the rows without a look at their labels. Those from `size` on are a test file's."""
+    own = np.random.default_rng(args.seed).permutation(rows[rows < size])
+    training = len(own) - round(share * len(own))
     cuts = [round(args.prior_share * training), training]
-    order = np.append(np.random.default_rng(args.seed).permutation(size), np.arange(size, total))
-    parts = np.split(order, cuts)
+    parts = np.split(np.append(own, rows[rows >= size]), cuts)
     least = 1 if args.lam else _FOLDS
     if len(parts[0]) < least or not all(map(len, parts)):
+        remedy = (
+            f"Only {len(rows):,} rows are distinct. If the {left_out:,} repeats are separate draws "
+            "and not copies, pass --independent-rows."
+            if left_out
+            else "Use more rows, or change --prior-share or --holdout."
+        )
         raise ValueError(
             f"The split leaves {len(parts[0])} rows for the prior, {len(parts[1])} for the bounds "
-            f"and {len(parts[2])} held out, but needs {least}, 1 and 1. Use more rows, or change "
-            "--prior-share or --holdout."
+            f"and {len(parts[2])} held out, but needs {least}, 1 and 1. {remedy}"
         )
     return parts
 
@@ -121,7 +141,8 @@ def _fit_prior(args: argparse.Namespace, X: Any, y: Any, loss: Any) -> tuple[flo
     return float(_STRENGTHS[int(chosen.best)]), jax.device_get(chosen.fit)
 
 
-def _explain(certificates: dict[str, Any], delta: float) -> str:
+def _explain(certificates: dict[str, Any], delta: float, left_out: int) -> str:
+    rows = "distinct rows" if left_out else "rows"
     lines = [
         f"{name}: " + ", ".join(f"{term} {value:.4g}" for term, value in certificate.terms.items())
         for name, certificate in certificates.items()
@@ -129,9 +150,10 @@ def _explain(certificates: dict[str, Any], delta: float) -> str:
     return "\n".join(lines) + (
         "\n\nerror is the classifier's on those rows, constant that of always naming one class.\n"
         "beats_constant compares the bound with a lower confidence limit on the latter.\n"
-        f"If the rows are independent draws, each bound holds with probability {1 - delta:g}, and "
-        f"the least of the three\nwith probability {max(1 - 3 * delta, 0):g}. Trying other seeds "
-        "or options and keeping the best spends δ again each time."
+        f"If the {rows} are independent draws, each bound on the error for a new draw holds with\n"
+        f"probability {1 - delta:g}, and the least of the three with probability "
+        f"{max(1 - 3 * delta, 0):g}.\nTrying other seeds or options and keeping the "
+        "best spends δ again each time."
     )
 
 

@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import re
+import stat
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -17,24 +18,16 @@ from tqdm import tqdm
 
 from jaxerm import io
 from jaxerm._runtime.machine import machine_of
-from jaxerm.cli import _hosts
+from jaxerm.cli import _files, _hosts
 from jaxerm.io._records import versions
-
-_OUTPUTS = (
-    "results.json",
-    "table.csv",
-    "coefficients.csv",
-    "study.png",
-    "sweep.png",
-    "certify.png",
-)
 
 
 class Folder:
     """Where a run keeps its files. Only process 0 touches them, so no shared disk is needed."""
 
     def __init__(self, args: argparse.Namespace, settings: dict[str, Any]) -> None:
-        self.seed = args.seed
+        self.seed, self._inputs = args.seed, _files.inputs_of(args)
+        self._modes: dict[Path, int] = {}
         self.settings = {
             "command": args.command,
             **settings,
@@ -52,7 +45,7 @@ class Folder:
         """Tell whether the folder holds a part of a run with these settings."""
 
         def look() -> bool:
-            records = map(_try_to_restore, self.path.glob("parts/part-*.json"))
+            records = map(_try_to_restore, _files.parts_in(self.path))
             return any(record and record.settings == self.settings for record in records)
 
         return _hosts.on_first(look)
@@ -71,7 +64,8 @@ class Folder:
         finished = _hosts.on_first(load_finished)
         if finished:
             print(f"Resuming: {len(finished)} of {len(jobs)} parts are in {self.path}.")
-        with tqdm(total=len(jobs), initial=len(finished), unit="part", leave=False) as bar:
+        shown: Any = {"unit": "part", "leave": False, "disable": None}  # Only on a terminal.
+        with tqdm(total=len(jobs), initial=len(finished), **shown) as bar:
             for name in (name for name in jobs if name not in finished):
                 bar.set_description(name)
                 results[name] = jax.device_get(jobs[name]())
@@ -79,13 +73,14 @@ class Folder:
                 bar.update()
         return results
 
-    def finish(self, results: Any, figure: Figure, **tables: Mapping[str, Any]) -> None:
+    def finish(self, results: dict[str, Any], figure: Figure, **tables: Mapping[str, Any]) -> None:
         """Write results.json, the figure and the tables. Process 0 alone calls this."""
-        image = f"{self.settings['command']}.png"
-        io.save(self.path / "results.json", results, seed=self.seed, settings=self.settings)
-        io.save_figure(self.path / image, figure)
+        image, results = f"{self.settings['command']}.png", results | {"inputs": self._inputs}
+        final = self._with_old_mode(self.path / "results.json")
+        io.save(final, results, seed=self.seed, settings=self.settings)
+        io.save_figure(self._with_old_mode(self.path / image), figure)
         for name, columns in tables.items():
-            io.save_table(self.path / f"{name}.csv", columns)
+            io.save_table(self._with_old_mode(self.path / f"{name}.csv"), columns)
         names = ["results.json", image, *(f"{name}.csv" for name in tables)]
         print("\nWrote", *(self.path / name for name in names), sep="\n  ")
 
@@ -101,19 +96,40 @@ class Folder:
         if not os.access(self.path, os.W_OK):
             raise ValueError(f"{self.path} is not writable. Name another folder with --out.")
         _lock(self.path, stack)
-        for name in (*_OUTPUTS, "part-*.json"):  # What a killed run was writing.
-            for folder in (self.path, self.path / "parts"):
-                for draft in folder.glob(f".{name}.*.tmp"):
-                    draft.unlink()
-        outputs = [self.path / name for name in _OUTPUTS if (self.path / name).exists()]
-        parts = sorted(self.path.glob("parts/part-*.json"))
-        if overwrite:
-            for path in outputs + parts:
-                path.unlink()
-            return
-        remedy = "Name another folder with --out, or pass --overwrite to discard what is there."
-        final = self.path / "results.json"
+        final, parts = self.path / "results.json", _files.parts_in(self.path)
         records = {path: _try_to_restore(path) for path in [final, *parts]}
+        old, drafts = self._old_outputs(records), _files.drafts_in(self.path)
+        new = [self.path / name for name in _files.outputs_of(self.settings["command"])]
+        for path in [*new, *old, *parts, *drafts]:
+            if _files.is_among(path, self._inputs):
+                raise ValueError(
+                    f"{path} is an input of this command, and the run would replace it. Name "
+                    "another folder with --out."
+                )
+        if foreign := [path for path in new if os.path.lexists(path) and path not in old]:
+            raise ValueError(
+                f"{foreign[0]} exists and is no part of a run, so even --overwrite leaves it. Move "
+                "it, or name another folder with --out."
+            )
+        if overwrite:
+            self._modes = {path: stat.S_IMODE(path.stat().st_mode) for path in old + parts}
+        else:
+            self._refuse_another_run(records)
+        for path in [*drafts, *self._modes]:
+            path.unlink()
+
+    def _old_outputs(self, records: Mapping[Path, io.Record | None]) -> list[Path]:
+        """List the final files of the run that is in the folder, if there is one."""
+        final = self.path / "results.json"
+        commands = {str(record.settings.get("command")) for record in records.values() if record}
+        if not commands and _files.is_output(final):  # It is cut short, or of a later version.
+            commands = {self.settings["command"]}
+        names = {name for command in commands for name in _files.outputs_of(command)}
+        paths = [self.path / name for name in sorted(names)]
+        return [path for path in paths if records.get(path) or _files.is_output(path)]
+
+    def _refuse_another_run(self, records: Mapping[Path, io.Record | None]) -> None:
+        remedy = "Name another folder with --out, or pass --overwrite to discard that run."
         for theirs in (record.settings for record in records.values() if record):
             changes = [
                 f"{key} {theirs.get(key)} there, {self.settings.get(key)} here"
@@ -125,26 +141,38 @@ class Folder:
                 raise ValueError(
                     f"{self.path} holds a run with other settings ({listed}). {remedy}"
                 )
-        is_foreign = final in outputs and not records[final] and _is_whole(final)
-        if outputs and (is_foreign or not any(records.values())):
-            raise ValueError(f"{outputs[0]} exists, and is not known to be this run's. {remedy}")
+        final = self.path / "results.json"
+        is_unread = final.exists() and not records[final]
+        if is_unread and (_is_whole(final) or not any(records.values())):
+            raise ValueError(f"{final} is damaged, or from a later version of jaxerm. {remedy}")
+
+    def _with_old_mode(self, path: Path) -> Path:
+        """Put an empty file in the place of a discarded one, since a write keeps a file's mode."""
+        if (mode := self._modes.pop(path, None)) is not None:
+            path.touch(mode)
+            path.chmod(mode)
+        return path
 
     def _part(self, name: str) -> Path:
         return self.path / "parts" / f"part-{re.sub(r'[^A-Za-z0-9]+', '-', name).lower()}.json"
 
     def _save(self, path: Path, results: Any) -> None:
-        _hosts.on_first(lambda: io.save(path, results, seed=self.seed, settings=self.settings))
+        _hosts.on_first(
+            lambda: io.save(
+                self._with_old_mode(path), results, seed=self.seed, settings=self.settings
+            )
+        )
 
 
 def _try_to_restore(path: Path) -> io.Record | None:
     try:
         return io.restore(path)
-    except (FileNotFoundError, ValueError):
+    except (FileNotFoundError, IsADirectoryError, ValueError):
         return None
 
 
 def _is_whole(path: Path) -> bool:
-    """Tell a file that is someone else's or of a later version from one that was cut short."""
+    """Tell a file of a later version from one that was cut short."""
     try:
         json.loads(path.read_bytes())
     except ValueError:

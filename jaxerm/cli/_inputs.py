@@ -54,6 +54,12 @@ def read_inputs(args: argparse.Namespace, default_for_numbers: str | None) -> In
     print(data, *(dataclasses.replace(test, notes=()) for test in tests), sep="\n")
     if data.y.min() == data.y.max():
         raise ValueError(f"Every row has the same {data.label!r}. Name the label with --target.")
+    if data.classes and data.y.dtype.kind == "i":
+        for code in np.setdiff1d(np.arange(len(data.classes)), data.y):
+            raise ValueError(
+                f"The class {data.classes[code]!r} has no row in {data.source}, so it cannot be "
+                "learnt. Add such rows, or remove them from the --test file."
+            )
     default = default_for_numbers if data.classes is None else "logistic"
     loss, name = parse_loss(args.loss or ("softmax" if data.y.dtype.kind == "i" else str(default)))
     loss = losses.Softmax(len(data.classes or ())) if loss._coupled else loss
@@ -102,11 +108,16 @@ def _as_bytes(data: io.Dataset, limit: float | None) -> Iterator[bytes]:
         yield np.column_stack([block, data.y[rows]]).astype("<f8").tobytes()
 
 
-def describe(data: io.Dataset) -> dict[str, Any]:
-    """Return what results.json says of the data."""
+def describe(data: io.Dataset, trained: Any = None) -> dict[str, Any]:
+    """Return what results.json says of the data, given the rows of X that trained a predictor."""
     names = ("source", "label", "classes", "features", "notes")
-    schema = {"schema": data.schema._asdict()} if data.schema else {}
-    return {"rows": len(data.y), **{name: getattr(data, name) for name in names}, **schema}
+    about = {"rows": len(data.y), **{name: getattr(data, name) for name in names}}
+    if data.schema:
+        about["schema"] = data.schema._asdict()
+    if data.schema and trained is not None:
+        shares = (trained != 0).sum(0) / trained.shape[0]
+        about["untrained"] = data.schema.absent(data.features, shares)
+    return about
 
 
 def reading_options(args: argparse.Namespace, **more: Any) -> Options:

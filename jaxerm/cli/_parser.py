@@ -130,6 +130,11 @@ def _add_certify(add: Callable[..., Any]) -> None:
     )
     add("--holdout", type=_FRACTION, metavar="SHARE", help="of the rows, kept from training (0.25)")
     add("--test", metavar="FILE", help="hold out these rows instead, read together with DATA")
+    add(
+        "--independent-rows",
+        action="store_true",
+        help="vouch that equal rows are separate draws, not copies (default: count them once)",
+    )
 
 
 def _add_predict(command: argparse.ArgumentParser) -> None:
@@ -137,6 +142,7 @@ def _add_predict(command: argparse.ArgumentParser) -> None:
     add("run", metavar="RUN", help="the run's folder, or its results.json")
     add("data", metavar="DATA", help="new rows in the same format, with or without labels")
     add("--out", metavar="FILE", required=True, help="the CSV file to write")
+    add("--overwrite", action="store_true", help="replace FILE if it exists, unless it is an input")
     add("--keep", action="extend", nargs="+", default=[], metavar="COLUMN", help="columns to copy")
     _add_reading(command.add_argument_group("reading DATA").add_argument)
     alone = dict.fromkeys(["coordinator", "processes", "process_id", "distributed", "memory"])

@@ -1,6 +1,8 @@
 """`jaxerm predict`: a stored sweep or certified classifier, applied to new rows."""
 
 import argparse
+import os
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -9,31 +11,29 @@ from scipy.special import expit, softmax
 
 from jaxerm import io
 from jaxerm._core.caller import warn
-from jaxerm.cli import _scaling
+from jaxerm.cli import _files, _scaling
 from jaxerm.cli._inputs import log_exposure, parse_loss, reading_options
-from jaxerm.io._cells import key, to_number
+from jaxerm.io._cells import to_number
 from jaxerm.io._like import Model, read_like
 from jaxerm.io._options import listing
+from jaxerm.io._spelling import match
 from jaxerm.losses import Loss
 
 
 def run(args: argparse.Namespace) -> None:
     """Read the rows as the run read its own, and write a line for each."""
-    path, out = Path(args.run).expanduser(), Path(args.out).expanduser()
+    path = Path(args.run).expanduser()
     path = path / "results.json" if path.is_dir() else path
     record = io.restore(path)
     if (command := record.settings.get("command")) not in ("sweep", "certify"):
         held = f"a run of `jaxerm {command}`" if command else "no run of a command"
         raise ValueError(f"{path} holds {held}. Only those of sweep and certify hold a predictor.")
-    if out.exists() and (
-        not out.is_file() or any(map(out.samefile, (path, Path(args.data).expanduser())))
-    ):
-        raise ValueError(f"--out {out} is an input, or not a file. Name another.")
+    out = _destination(args, [*_files.inputs_of(args), *_files.belonging_to(path, record)])
     results, about = record.results, record.results["data"]
     loss, classes = parse_loss(record.settings["loss"])[0], about["classes"]
     exposure = record.settings.get("exposure")
     options = reading_options(args, aside=[exposure] if exposure else [])
-    rows, copied = read_like(args.data, Model.of(about), options, args.keep)
+    rows, copied = read_like(args.data, Model.of(results), options, args.keep)
     print(f"Read {args.data}: {len(rows.labels):,} rows.", *rows.notes, sep="\n  ")
 
     scores = rows.X @ results["coefficients"] + results["intercept"]
@@ -42,8 +42,9 @@ def run(args: argparse.Namespace) -> None:
     is_scaled = command == "sweep" or "standardized" in results
     if not is_scaled:
         warn(
-            "This run was stored in format 1, without the columns' means. So the scores are right "
-            "only in sign, and there are no probabilities. Run certify again for those."
+            "This run was stored in format 1, without the columns' means. So each score is that of "
+            "its coefficients, not divided by the row's norm, and there are no probabilities. Run "
+            "certify again for those."
         )
     elif command == "certify":
         standardized = _scaling.scaled(rows.X, *map(results["standardized"].get, ("mean", "scale")))
@@ -54,7 +55,7 @@ def run(args: argparse.Namespace) -> None:
         )
 
     columns = _outputs(scores, loss, classes, is_scaled)
-    if classes and loss.link is None:
+    if loss.link == "sign":
         print(f"  The {record.settings['loss']} loss gives no probabilities.")
     labels = np.array(list(map(_as_text, rows.labels)), object)
     if (known := labels != "").any():
@@ -67,7 +68,22 @@ def run(args: argparse.Namespace) -> None:
     if clash := [name for name in [*args.keep, *list(copied)[1:]] if name in [*columns, "row"]]:
         raise ValueError(f"--keep {clash[0]}: the output has a column of that name already.")
     io.save_table(out, copied | columns)
-    print(f"Wrote {out}")
+    print(f"Wrote {args.out}")
+
+
+def _destination(args: argparse.Namespace, inputs: list[str | Path]) -> Path:
+    """Return the file that --out leads to, if it may be written."""
+    out = Path(os.path.realpath(os.path.expanduser(args.out)))
+    if _files.is_among(out, inputs):
+        raise ValueError(
+            f"--out {args.out} is an input: DATA, a file of the run, or the data that the run was "
+            "fitted on. It is never replaced, so name another file."
+        )
+    if out.exists() and not out.is_file():
+        raise ValueError(f"--out {args.out} is not a regular file. Name the CSV file to write.")
+    if out.exists() and not args.overwrite:
+        raise ValueError(f"--out {args.out} exists. Name another file, or pass --overwrite.")
+    return out
 
 
 def _outputs(scores: np.ndarray, loss: Loss, classes: Any, is_scaled: bool) -> dict[str, Any]:
@@ -82,7 +98,7 @@ def _outputs(scores: np.ndarray, loss: Loss, classes: Any, is_scaled: bool) -> d
             expit([-scores, scores]),
             {"score": scores},
         )
-    if loss.link and is_scaled:
+    if loss.link != "sign" and is_scaled:
         columns |= {f"probability:{name}": p for name, p in zip(classes, chances, strict=True)}
     return {"prediction": np.array(classes, object)[chosen], **columns}
 
@@ -104,15 +120,20 @@ def _assessment(labels: Any, predictions: Any, scores: Any, loss: Loss, classes:
         if labels.dtype == object:
             return f"{start} no loss, since some labels are not numbers."
         return f"{start} mean loss {float(loss(labels, scores).mean()):.4g}."
-    words, inverse = np.unique(list(map(_as_text, labels)), return_inverse=True)
-    sides = {_word(word): name for name in classes for word in name.split(" or ")}
-    sides |= {_word(name): name for name in classes}
+    words = list(map(_canonical, map(_as_text, labels)))
+    sides = {_canonical(word): name for name in classes for word in name.split(" or ")}
+    sides |= {_canonical(name): name for name in classes}
     rest = "the others" if list(classes).count("the others") == 1 else None
-    found = [sides.get(_word(word), rest) for word in words.tolist()]
-    if unseen := [word for word, side in zip(words.tolist(), found, strict=True) if side is None]:
+    found = {
+        w: sides[known] if known else rest for w, known in match(Counter(words), sides).items()
+    }
+    if unseen := sorted(word for word, side in found.items() if side is None):
         return f"{start} no error rate, since the run has no class {listing(unseen)}."
-    return f"{start} error {np.mean(np.array(found, object)[inverse] != predictions):.4g}."
+    return (
+        f"{start} error {np.mean(np.array([found[w] for w in words], object) != predictions):.4g}."
+    )
 
 
-def _word(label: str) -> Any:
-    return key(label) if np.isnan(number := to_number(label)) else number
+def _canonical(label: str) -> str:
+    """Give equal numbers, such as 1 and +1.0, one spelling."""
+    return label if np.isnan(number := to_number(label)) else _as_text(number)

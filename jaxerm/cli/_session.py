@@ -5,13 +5,10 @@ import contextlib
 import importlib
 import io
 import sys
-import warnings
 from typing import Any
 
 import jax
-from tqdm import tqdm
 
-import jaxerm
 from jaxerm._runtime.machine import machine_of
 from jaxerm.cli import _hosts
 from jaxerm.cli._cache import compilation_cache
@@ -62,11 +59,3 @@ def _arrange_output(stack: contextlib.ExitStack) -> None:
         stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
     if isinstance(sys.stdout, io.TextIOWrapper):  # A log shows lines as they come, in any locale.
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
-    stack.enter_context(warnings.catch_warnings())
-    warnings.simplefilter("always", jaxerm.ConvergenceWarning)
-    warnings.filterwarnings("ignore", "Glyph .* missing from font")
-    warnings.showwarning = _show_warning
-
-
-def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    tqdm.write(f"warning: {message}", file=sys.stderr)

@@ -33,7 +33,8 @@ predicted   a heuristic prediction of the objective, or in a ball the excess; no
 fast        a proved bound on that, of order 1/n; so is `its bound`, from G and R alone
 published   the proved bound on the excess in Bach's notes; sharper: one with a better constant
 rademacher  a Monte Carlo estimate of another bound on the excess
-gap         mean duality gap; failed: fits that did not converge, which stay in the means"""
+gap         mean duality gap
+failed      fits that did not converge; one with no minimiser makes the means NaN"""
 
 
 def run(args: argparse.Namespace) -> None:
@@ -84,7 +85,7 @@ def run(args: argparse.Namespace) -> None:
             )
             for k, problem in problems.items()
         )
-        print(f"\n{_report(ball)}\n\n{_report(penalty)}\n\n{_LEGEND}")
+        print(f"\n{_report_ball(ball)}\n\n{_report_penalty(penalty)}\n\n{_LEGEND}")
         results = {"proposition4": ball, "proposition5": penalty}
         figure = _draw(ball, penalty, f"{Path(data.source).name}, {settings['loss']} loss")
         about = describe(data) | {"scaling": scaling}
@@ -113,9 +114,9 @@ def _scale(data: je.io.Dataset, loss: je.losses.Loss) -> tuple[Any, np.ndarray, 
 def _join(parts: Sequence[je.Study]) -> je.Study:
     """Put studies of one size each together. Their scalars are the same.
 
-    What a part stored in format 1 lacks is NaN.
+    What a part stored in an earlier format lacks is NaN.
     """
-    fullest = max(parts, key=lambda part: part.replicate_risk is not None)
+    fullest = max(parts, key=lambda part: len(jax.tree.leaves(part)))
 
     def joined(like: Any, *own: Any) -> Any:
         if np.ndim(like) == 0:
@@ -125,23 +126,35 @@ def _join(parts: Sequence[je.Study]) -> je.Study:
     return jax.tree.map(joined, fullest, *parts, is_leaf=lambda leaf: leaf is None)
 
 
-def _title(study: je.Study) -> str:
-    size = f"D = {study.D:.4g}" if study.proposition == 4 else f"λ = {study.lam:.4g}"
-    return f"G = {study.G:.4g}, R = {study.R:.4g}, {size}"
+def _ball_constants(study: je.Study) -> str:
+    return f"G = {study.G:.4g}, R = {study.R:.4g}, D = {study.D:.4g}"
 
 
-def _report(study: je.Study) -> str:
-    columns = {"n": study.sizes, "excess": study.excess, "stderr": study.stderr}
-    theory: dict[str, Any] = {"predicted": study.predicted, "fast": study.fast_bound}
-    theory = {name: column for name, column in theory.items() if np.isfinite(column).any()}
-    if study.proposition == 4:
-        heading = f"ERM in a ball (Proposition 4: excess ≤ 2GRD/√n), with {_title(study)}"
-        columns |= theory | {"published": study.bound, "rademacher": study.rademacher_bound}
-    else:
-        heading = f"Penalised ERM (Proposition 5: excess ≤ 32G²R²/(λn)), with {_title(study)}"
-        columns |= {"published": study.bound, "sharper": study.sharp_bound}
-        columns |= {"objective": study.objective_excess} | theory
-        columns |= {"its bound": study.objective_bound}
+def _penalty_constants(study: je.Study) -> str:
+    return f"G = {study.G:.4g}, R = {study.R:.4g}, λ = {study.lam:.4g}"
+
+
+def _report_ball(study: je.Study) -> str:
+    heading = f"ERM in a ball (Proposition 4: excess ≤ 2GRD/√n), with {_ball_constants(study)}"
+    bounds = {"published": study.bound, "rademacher": study.rademacher_bound}
+    return _report(study, heading, _theory(study) | bounds)
+
+
+def _report_penalty(study: je.Study) -> str:
+    heading = "Penalised ERM (Proposition 5: excess ≤ 32G²R²/(λn))"
+    columns = {"published": study.bound, "sharper": study.sharp_bound}
+    columns |= {"objective": study.objective_excess} | _theory(study)
+    columns |= {"its bound": study.objective_bound}
+    return _report(study, f"{heading}, with {_penalty_constants(study)}", columns)
+
+
+def _theory(study: je.Study) -> dict[str, Any]:
+    columns: dict[str, Any] = {"predicted": study.predicted, "fast": study.fast_bound}
+    return {name: column for name, column in columns.items() if np.isfinite(column).any()}
+
+
+def _report(study: je.Study, heading: str, bounds: dict[str, Any]) -> str:
+    columns = {"n": study.sizes, "excess": study.excess, "stderr": study.stderr, **bounds}
     if study.zero_one_risk is not None:
         columns |= {"0-1 risk": study.zero_one_risk}
     columns |= {"gap": study.optimization_error, "failed": study.failed}
@@ -168,7 +181,7 @@ def _table(*studies: je.Study) -> dict[str, np.ndarray]:
 def _draw(ball: je.Study, penalty: je.Study, title: str) -> Figure:
     figure = Figure(figsize=(11, 5.6), layout="constrained")
     figure.suptitle(title, parse_math=False)
-    for ax, study in zip(figure.subplots(1, 2), (ball, penalty), strict=True):
-        name = "In a ball" if study.proposition == 4 else "With a penalty"
-        je.plots.study(study, ax).set_title(f"{name}: {_title(study)}")
+    left, right = figure.subplots(1, 2)
+    je.plots.study(ball, left).set_title(f"In a ball: {_ball_constants(ball)}")
+    je.plots.study(penalty, right).set_title(f"With a penalty: {_penalty_constants(penalty)}")
     return figure

@@ -14,6 +14,7 @@ from jaxerm._core.result import format_table
 from jaxerm.cli._folder import Folder
 from jaxerm.cli._inputs import describe, log_exposure, read_inputs
 from jaxerm.cli._scaling import moments, scaled
+from jaxerm.io._options import listing
 
 _PENALTIES: dict[str, Any] = {
     "l2": je.L2Penalty,
@@ -23,6 +24,8 @@ _PENALTIES: dict[str, Any] = {
 }
 _SPARSE_TOL = 1e-6
 """Rare words make nearly equal columns, among which the last digits of a lasso take minutes."""
+_USABLE_GAP = 1e-4
+"""A chosen fit that missed its tolerance is still reported if its relative gap is below this."""
 _SHOWN_STRENGTHS = 12
 _SHOWN_COEFFICIENTS = 20
 
@@ -81,6 +84,7 @@ def run(args: argparse.Namespace) -> None:
             return
 
         best = int(validation.best)
+        _require_solved(path.member(best), strengths[best])
         theta = (path.theta[best].T / scale).T
         intercept = (path.intercept[best] + np.float64(offset) - mean @ theta).tolist()
         table = {"lam": strengths, "cv_loss": validation.loss, "stderr": validation.stderr}
@@ -92,8 +96,11 @@ def run(args: argparse.Namespace) -> None:
         coefficients = _coefficients(data, intercept, theta, path.theta[best])
         _print_path(table, best)
         _print_coefficients(coefficients, data)
+        about = describe(data, data.X)
+        for name, levels in about.get("untrained", {}).items():
+            print(f"\nNo training row has {listing(levels)} in {name!r}, so predict refuses that.")
         results = {
-            "data": describe(data),
+            "data": about,
             "lam": float(strengths[best]),
             "coefficients": theta,
             "intercept": intercept,
@@ -113,6 +120,21 @@ def run(args: argparse.Namespace) -> None:
         right.axvline(strengths[best], color=je.plots.COLORS["reference"], linestyle=":")
         right.set_ylabel("coefficient per standard deviation")
         folder.finish(results, figure, table=table, coefficients=coefficients)
+
+
+def _require_solved(fit: je.Fit, lam: float) -> None:
+    """Refuse to report, and store for `predict`, coefficients that are not near a minimiser."""
+    if fit.status == je.Status.NO_MINIMIZER:
+        raise ValueError(
+            "The loss has no minimiser, since the intercept can lower it without end. Check that "
+            "the labels suit --loss."
+        )
+    if not (fit.converged or fit.gap <= _USABLE_GAP * abs(fit.objective)):
+        remedy = "--dtype float64" if fit.theta.dtype == np.float32 else "a higher --range LOW HIGH"
+        raise ValueError(
+            f"The fit at the best λ = {lam:.4g} did not converge: its objective "
+            f"{fit.objective:.4g} may be {fit.gap:.2g} too high. Pass {remedy}."
+        )
 
 
 def _groups(data: je.io.Dataset) -> tuple[np.ndarray, np.ndarray]:

@@ -13,20 +13,29 @@ from jax import Array
 from jaxerm import losses
 from jaxerm._core.arithmetic import epsilon
 from jaxerm._core.arrays import to_array
-from jaxerm._core.caller import warn
 from jaxerm._core.checks import as_count, as_key, cast, finite, is_traced, require, with_dtype
 from jaxerm._core.module import Module, Requirement
-from jaxerm._core.names import Names, by_name
-from jaxerm._core.predictors import has_classes, read_predictor
+from jaxerm._core.names import by_name, names_of
+from jaxerm._core.nan_derivative import nan_unless, total
+from jaxerm._core.predictors import has_classes, labels_for, read_predictor
 from jaxerm._designs import SparseMatrix
-from jaxerm._fitting import ConvergenceWarning
+from jaxerm._fitting import Status, check_scale
 from jaxerm._runtime.chunks import map_members
+from jaxerm.distributions._checks import (
+    aligned_regularizer,
+    checked_regularizer,
+    refuse_oversized_sample,
+    require_trainable,
+)
 from jaxerm.distributions._nodes import Nodes
-from jaxerm.distributions._optimum import Optimum, minimize_smooth
+from jaxerm.distributions._optimum import (
+    Optimum,
+    blank_if_absent,
+    minimize_smooth,
+    warn_unless_found,
+)
 from jaxerm.losses import Loss
-from jaxerm.losses._base import convexity_requirements
 from jaxerm.regularizers import Regularizer
-from jaxerm.regularizers._penalties import NoPenalty
 
 
 class Distribution(Module):
@@ -40,7 +49,8 @@ class Distribution(Module):
         ((5, 2), (5,))
         """
         ready, valid = self._checked()
-        return _call(ready, "_sample", valid, as_key(key), n=as_count("n", n))
+        refuse_oversized_sample(n := as_count("n", n), ready.dimension, ready._dtype)
+        return _call(ready, "_sample", valid, as_key(key), n=n)
 
     def risk(self, theta: Any, loss: str | Loss) -> Array:
         """Return E loss(y, θᵀx), for a `Fit` or a theta, or a batch of either.
@@ -61,17 +71,20 @@ class Distribution(Module):
 
     def _for_each(self, formula: str, theta: Any, loss: str | Loss) -> Array:
         loss = losses.get(loss)
+        check_scale(loss, getattr(theta, "link", None))
         vector = loss._coupled or has_classes(theta)
-        theta = by_name(theta, self._feature_names(), "theta", "the distribution")
-        theta, intercept = read_predictor(theta, self.dimension, vector=vector)
+        theta = by_name(theta, names_of(self._frame()), "theta", "the distribution")
+        predictor, (theta, intercept) = theta, read_predictor(theta, self.dimension, vector=vector)
+        law = self._coded_as(predictor, loss, theta.shape[-1] if vector else None)
         loss = loss._for_classes(theta.shape[-1]) if vector else loss
-        ready, loss, valid = self._checked_with(loss, theta)
+        ready, loss, valid = law._checked_with(loss, theta)
         if intercept is None:
             intercept = np.zeros(np.delete(theta.shape, -1 - vector))
         if not is_traced(theta) and theta.ndim == 1 + vector:  # A bad member must not sink a batch.
             require([finite("theta", theta)])
         theta, intercept = cast(theta, ready._dtype), cast(intercept, ready._dtype)
-        return _call(ready, "_risks", valid, theta, intercept, loss, formula=formula)
+        risks = _call(ready, "_risks", valid, theta, intercept, loss, formula=formula)
+        return ready._with_true_derivative(risks, loss, (theta, intercept))
 
     def bayes_risk(self, loss: str | Loss = "zero_one") -> Array:
         """Return the least risk over all functions of x, linear or not.
@@ -82,7 +95,8 @@ class Distribution(Module):
         >>> float(sphere.bayes_risk()), round(float(sphere.bayes_risk("hinge")), 6)
         (0.125, 0.25)
         """
-        ready, loss, valid = self._checked_with(self._for_labels(losses.get(loss)))
+        law, loss = self._coded(losses.get(loss))
+        ready, loss, valid = law._checked_with(loss)
         return _call(ready, "_bayes_risk", valid, loss, *ready._bayes_arguments(loss))
 
     def minimizer(
@@ -94,11 +108,13 @@ class Distribution(Module):
         >>> print(gaussians.minimizer("logistic", je.L2Ball(5.0)).theta.round(6))
         [2. 0.]
         """
-        ready, loss, valid = self._checked_with(loss)
+        law, loss = self._coded(losses.get(loss))
+        ready, loss, valid = law._checked_with(loss)
         require_trainable(loss, ready)
+        regularizer = aligned_regularizer(regularizer, self, grid=False)
         regularizer, allowed = checked_regularizer(regularizer, ready)
         best = ready._best(loss, regularizer, valid & allowed, intercept)
-        warn_unless_found(best.converged, best.gap)
+        warn_unless_found(best)
         return best
 
     def feature_scale(self) -> Array:
@@ -139,6 +155,10 @@ class Distribution(Module):
         """If the risk is estimated, return independent estimates whose mean it is."""
         return None
 
+    def _with_true_derivative(self, risks: Array, loss: Loss, predictors: Any) -> Array:
+        """Make the derivative of these risks NaN, if it is not that of the law."""
+        return risks
+
     def _nodes(self, theta: Array, loss: Loss, shift: Any, blur: Array | None = None) -> Nodes:
         """List nodes for functions of loss'(θᵀx + shift), with any kinks blurred to this width."""
         raise NotImplementedError(self._lacks("predictions"))
@@ -164,7 +184,8 @@ class Distribution(Module):
         risk_at = functools.partial(self._risk, loss=loss)
         best = minimize_smooth(risk_at, regularizer, zero, intercept, self._whitened)
         separated = jnp.any(regularizer.unrestrained()) & (best.risk < 64 * epsilon(zero))
-        return best.replace(converged=best.converged & ~(separated & (loss._escape(zero[0]) != 0)))
+        separated &= loss._escape(zero[0]) != 0
+        return best.replace(status=jnp.where(separated, Status.NO_MINIMIZER.value, best.status))
 
     def _whitened(self, gradient: Array) -> Array:
         """Take a gradient in θ to coordinates in which the features have unit covariance."""
@@ -185,22 +206,27 @@ class Distribution(Module):
     def _best(
         self, loss: Loss, regularizer: Regularizer, valid: Any, intercept: bool = False
     ) -> Optimum:
-        return _call(self, "_minimizer", valid, loss, regularizer, intercept=intercept)
+        return _find_best(self, loss, regularizer, valid, intercept)
 
     # The checks. They run before jit, so that concrete mistakes raise.
 
-    def _for_labels(self, loss: Loss) -> Loss:
-        """Return the loss in its form for many classes, if there are such."""
-        return loss
+    def _coded(self, loss: Loss) -> tuple["Distribution", Loss]:
+        """Return the law with its labels coded for a loss, and the loss for that many classes."""
+        return self, loss
 
-    def _completed(self, loss: Loss) -> Loss:
-        """Fill in what the loss leaves to its targets, or refuse it."""
+    def _coded_as(self, predictor: Any, loss: Loss, outputs: int | None) -> "Distribution":
+        """Return the law with its labels coded as a predictor's, which must know them all."""
+        if loss._classifies:
+            labels_for(predictor, np.array([-1, 1]))
+        return self
+
+    def _check_loss(self, loss: Loss) -> None:
+        """Refuse a loss that the formulas do not cover."""
         if loss._by_row:
             raise ValueError(
                 f"{type(self).__name__} has formulas for losses of a margin or a residual alone. "
                 "For any other, pass Empirical(X, y)."
             )
-        return loss
 
     def _loss_requirements(self, loss: Loss) -> Iterable[Requirement]:
         return ()
@@ -219,7 +245,8 @@ class Distribution(Module):
         numbers = jax.tree.leaves(self)
         return numbers[0].dtype if numbers else jnp.result_type(float)
 
-    def _feature_names(self) -> Names | None:
+    def _frame(self) -> Any:
+        """Return the rows as the user gave them, for any names of their columns."""
         return None
 
     def _defines(self, name: str) -> bool:
@@ -258,85 +285,47 @@ class Distribution(Module):
         floating = [array for array in arrays if jnp.issubdtype(array.dtype, jnp.floating)]
         return jnp.promote_types(jnp.result_type(*floating, float), jnp.float32)
 
-    def _checked_with(self, loss: str | Loss, *others: Any) -> tuple[Self, Loss, Any]:
+    def _checked_with(self, loss: Loss, *others: Any) -> tuple[Self, Loss, Any]:
+        if self._defines("_sample") and self._defines("sample"):
+            raise ValueError(
+                f"{type(self).__name__} replaces the `sample` of a built-in law, so that law's "
+                "formulas for the risk no longer hold. Subclass jaxerm.distributions.Sampler."
+            )
         ready, valid = self._checked(*others)
-        loss = with_dtype(ready._completed(losses.get(loss)), ready._dtype)
+        ready._check_loss(loss)
+        loss = with_dtype(loss, ready._dtype)
         if any(leaf.ndim for leaf in jax.tree.leaves(loss)):
             raise ValueError("The loss's numbers must be scalars. Use jax.vmap for a batch.")
         return ready, loss, valid & require([*loss.requirements(), *ready._loss_requirements(loss)])
 
 
-@functools.partial(jax.jit, static_argnames=("method", "n", "intercept", "formula"))
+@functools.partial(jax.jit, static_argnames=("method", "n", "formula"))
 def _call(distribution: Distribution, method: str, valid: Any, *args: Any, **options: Any) -> Any:
     """Compile a formula, and blank its results where a traced number was invalid."""
-    return blank_unless(valid, getattr(distribution, method)(*args, **options))
+    results = getattr(distribution, method)(*args, **options)
+    return blank_unless(valid, results, (distribution, args))
 
 
-def blank_unless(valid: Any, results: Any) -> Any:
-    """Turn numbers into NaN and flags into False unless `valid`. Counts stay."""
+@functools.partial(jax.jit, static_argnames="intercept")
+def _find_best(
+    distribution: Distribution, loss: Loss, regularizer: Regularizer, valid: Any, intercept: bool
+) -> Optimum:
+    return blank_if_absent(distribution._minimizer(loss, regularizer, intercept), valid)
+
+
+def blank_unless(valid: Any, results: Any, inputs: Any) -> Any:
+    """Turn numbers into NaN and flags into False unless `valid`. Counts stay.
+
+    The derivatives of such numbers in the `inputs` are NaN too.
+    """
+    source = total(inputs)
 
     def blank(leaf: Array) -> Array:
         if jnp.issubdtype(leaf.dtype, jnp.floating):
-            return jnp.where(valid, leaf, jnp.nan)
+            return nan_unless(valid, leaf, source)
         return leaf & valid if leaf.dtype == bool else leaf
 
     return jax.tree.map(blank, results)
-
-
-def require_trainable(loss: Loss, distribution: Distribution) -> None:
-    """Refuse a loss that serves evaluation only."""
-    if not loss.trainable or not loss.convex:
-        raise ValueError(f"{type(loss).__name__} cannot be minimised. Use a convex surrogate.")
-    require(convexity_requirements(loss, getattr(distribution, "y", None)))
-
-
-def warn_unless_found(converged: Array, gap: Array) -> None:
-    """Warn of a concrete population optimum that did not converge."""
-    if not is_traced(converged, gap) and not converged:
-        warn(
-            f"The population's optimum does not exist, or was found only to within {gap:.3g}. "
-            "Use a stronger regularizer, float64, or features of like scale.",
-            ConvergenceWarning,
-        )
-
-
-def checked_regularizer(regularizer: Any, distribution: Distribution) -> tuple[Regularizer, Any]:
-    """Return one regularizer in the distribution's dtype, and whether it is valid if traced."""
-    regularizer = NoPenalty() if regularizer is None else regularizer
-    if not isinstance(regularizer, Regularizer):
-        raise ValueError(
-            f"regularizer must be a ball, a penalty or None, such as L2Ball(1.0), but it is "
-            f"{regularizer!r}."
-        )
-    regularizer = with_dtype(regularizer, distribution._dtype)
-    shapes = [(), (distribution.dimension,)] if regularizer.separable else [()]
-    regularizer = regularizer._aligned(distribution._feature_names())
-    regularizer._check_shapes(distribution.dimension)
-    for leaf in jax.tree.leaves(regularizer.replace(**dict.fromkeys(regularizer._unbatched))):
-        if leaf.shape not in shapes:
-            raise ValueError(
-                f"The numbers of {type(regularizer).__name__} must have shape "
-                f"{' or '.join(map(str, shapes))}, not {leaf.shape}. Use jax.vmap for a batch."
-            )
-    return regularizer, require(regularizer.requirements())
-
-
-def require_shape(name: str, value: Any, *shapes: tuple[int, ...]) -> None:
-    """Refuse a field whose shape is none of these."""
-    if np.shape(value) not in shapes:
-        wanted = " or ".join(map(str, shapes))
-        raise ValueError(f"{name} must have shape {wanted}, but has shape {np.shape(value)}.")
-
-
-def length_of(name: str, vector: Any, least: int = 1) -> int:
-    """Return the length of a field that must be a vector."""
-    shape = to_array(vector, name).shape
-    if len(shape) != 1 or shape[0] < least:
-        raise ValueError(
-            f"{name} must be a vector with one entry per feature, at least {least}, but has "
-            f"shape {shape}."
-        )
-    return shape[0]
 
 
 def signs(key: Array, probability: Any, n: int, dtype: Any) -> Array:

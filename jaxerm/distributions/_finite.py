@@ -1,7 +1,6 @@
 """Distributions on finitely many points, whose risk is a weighted sum."""
 
 import math
-import warnings
 from collections.abc import Iterable
 from typing import Any, Self
 
@@ -19,25 +18,25 @@ from jaxerm._core.checks import (
     as_targets,
     finite,
     is_traced,
+    require,
     weight_requirements,
     within,
 )
+from jaxerm._core.labels import Classes, as_labels, many_classes, two_classes
 from jaxerm._core.module import Requirement, static
-from jaxerm._core.names import Names, check_rows, names_of
+from jaxerm._core.names import check_rows
 from jaxerm._designs import SparseMatrix, as_matrix
 from jaxerm._designs.matrices import equal_rows, partial_sums, row_norms, take_rows
-from jaxerm._fitting import ConvergenceWarning, fit
+from jaxerm._fitting import Fit, read_call, solve, targets_for
+from jaxerm._fitting.targets import read_weights
 from jaxerm._runtime.compilation import Program
+from jaxerm._runtime.machine import refuse_oversized
 from jaxerm.calibration import optimal_risk
-from jaxerm.distributions._base import (
-    Distribution,
-    blank_unless,
-    require_shape,
-    signs,
-)
+from jaxerm.distributions._base import Distribution, signs
+from jaxerm.distributions._checks import require_shape
 from jaxerm.distributions._nodes import Nodes
-from jaxerm.distributions._optimum import Optimum, best_constant
-from jaxerm.losses import Loss, Softmax, ZeroOne
+from jaxerm.distributions._optimum import Optimum, best_constant, blank_if_absent
+from jaxerm.losses import Hinge, Loss, Softmax, ZeroOne
 from jaxerm.regularizers import Regularizer
 
 
@@ -89,9 +88,8 @@ class Atoms(Distribution):
     ) -> Optimum:
         """Fit outside `jit` if the caller is, so that only the stages needed are compiled."""
         X, y, probabilities = _list_atoms.sized(0, self)
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            best = fit(X, y, loss, regularizer, weights=probabilities, intercept=intercept)
-        return _as_optimum.sized(0, self, best, loss, valid)
+        call = read_call("fit", X, y, loss, regularizer, weights=probabilities, intercept=intercept)
+        return _as_optimum.sized(0, self, solve(call.task), loss, valid)
 
     def _bayes_risk(self, loss: Any, *arguments: Any) -> Array:
         (groups,) = arguments  # Atoms with the same row share a group, and so a score.
@@ -134,16 +132,17 @@ def _list_atoms(atoms: Atoms) -> tuple[Array, Array, Array]:
 
 
 @Program
-def _as_optimum(atoms: Atoms, best: Any, loss: Loss, valid: Any) -> Optimum:
+def _as_optimum(atoms: Atoms, best: Fit, loss: Loss, valid: Any) -> Optimum:
     risk = atoms._risk(best.theta, best.intercept, loss)
-    optimum = Optimum(best.theta, best.intercept, risk, best.objective, best.gap, best.converged)
-    return blank_unless(valid, optimum)
+    numbers = best.theta, best.intercept, risk, best.objective, best.gap
+    return blank_if_absent(Optimum(*numbers, best.converged, best.status), valid)
 
 
 class Empirical(Atoms):
     """A data set as a population: each row is drawn with probability proportional to its weight.
 
-    y may hold labels from 0 to K - 1, for the softmax and its 0-1 risk.
+    For a classification loss y may hold any labels that `fit` takes, and the classes are those that
+    occur. The risk of a `Fit` reads them through its `classes`.
 
     >>> population = je.distributions.Empirical([[1.0], [1.0], [-2.0]], [1, -1, -1])
     >>> round(float(population.risk([1.0], "hinge")), 6), round(float(population.bayes_risk()), 6)
@@ -168,23 +167,50 @@ class Empirical(Atoms):
 
     def _checked(self, *others: Any) -> tuple[Self, Any]:
         check_rows(self.X, y=self.y, weights=self.weights)
-        as_targets(self.y, X := as_matrix(self.X))  # It warns if rounding wipes them out.
-        return super(Empirical, self.replace(X=X))._checked(*others)
+        as_targets(self.y, X := as_matrix(self.X))  # It raises if rounding wipes them out.
+        weights = read_weights(self.weights, X.shape[:1], X.dtype)
+        return super(Empirical, self.replace(X=X, weights=weights))._checked(*others)
 
-    def _feature_names(self) -> Names | None:
-        return names_of(self.X)
+    def _frame(self) -> Any:
+        return self.X
 
     def _common_dtype(self, arrays: list[Any]) -> Any:
         return as_matrix(self.X).dtype
 
-    def _for_labels(self, loss: Loss) -> Loss:
-        y = self._checked()[0].y
-        if not isinstance(loss, ZeroOne) or is_traced(y) or np.max(y) < 2:
-            return loss
-        return loss._for_classes(Softmax()._for_targets(y)._scores)
+    def _coded(self, loss: Any) -> tuple[Distribution, Loss]:
+        if not loss._classifies:
+            return self, loss
+        y, weights = as_labels(self.y), self.weights
+        several = isinstance(loss, ZeroOne) and not is_traced(y) and len(np.unique(y)) > 2
+        if not (loss._coupled or several):
+            return self._with_codes(*two_classes(y)), loss
+        require(loss.requirements())
+        by_weight = weights is not None and not is_traced(weights) and np.shape(weights) == y.shape
+        counted = np.asarray(weights) > 0 if by_weight else True
+        codes, classes = many_classes(y, None if several else loss.classes, counted)
+        return self._with_codes(codes, classes), loss._for_classes(len(classes.labels))
 
-    def _completed(self, loss: Loss) -> Loss:
-        return loss._for_targets(self.y)
+    def _coded_as(self, predictor: Any, loss: Loss, outputs: int | None) -> Distribution:
+        if getattr(predictor, "labels", None) is not None:
+            return self._with_codes(targets_for(predictor, self.y, loss))
+        if not loss._classifies:
+            return self
+        if outputs is None:
+            return self._coded(Hinge())[0]
+        # Bare coefficients have a column for each label that occurs, unless the labels number them.
+        if is_traced(y := as_labels(self.y)) or np.isin(y, np.arange(outputs)).all():
+            return self
+        law, loss = self._coded(loss if loss._coupled else Softmax())
+        if loss._scores != outputs:
+            raise ValueError(f"theta has {outputs} columns, but y holds {loss._scores} classes.")
+        return law
+
+    def _with_codes(self, codes: Any, classes: Classes | None = None) -> Self:
+        check_rows(self.X, y=self.y, weights=self.weights)
+        return self.replace(y=codes)
+
+    def _check_loss(self, loss: Loss) -> None:
+        """A sum over the rows covers every loss."""
 
     def _loss_requirements(self, loss: Loss) -> Iterable[Requirement]:
         return [loss._target_requirement(self.y)]
@@ -268,7 +294,11 @@ class Memorizer(Distribution):
         return as_count("cells", self.cells) + 1
 
     def requirements(self) -> Iterable[Requirement]:
-        as_count("cells", self.cells)
+        refuse_oversized(
+            f"One predictor for {self.dimension:,} features",
+            self.dimension * jnp.result_type(float).itemsize,
+            "Use fewer cells.",
+        )
         for name in ("shared", "rare", "tau"):
             require_shape(name, getattr(self, name), ())
         return [

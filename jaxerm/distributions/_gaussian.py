@@ -16,13 +16,10 @@ from jax.scipy.linalg import solve_triangular
 from jaxerm._core.arithmetic import divide, epsilon, matmul, norm
 from jaxerm._core.checks import as_design, cast, finite, is_traced, namespace, within
 from jaxerm._core.module import Requirement, static
+from jaxerm._core.nan_derivative import nan_unless, total
 from jaxerm.calibration import optimal_risk
-from jaxerm.distributions._base import (
-    Distribution,
-    length_of,
-    require_shape,
-    signs,
-)
+from jaxerm.distributions._base import Distribution, signs
+from jaxerm.distributions._checks import length_of, require_shape
 from jaxerm.distributions._nodes import Nodes, direction, elliptical, mixture
 from jaxerm.distributions._optimum import best_constant
 from jaxerm.distributions._quadrature import (
@@ -140,7 +137,7 @@ class GaussianClasses(Distribution):
 
         positive, negative = ready._classes()
         odds = jax.vmap(lambda row: log_density(row, *positive) - log_density(row, *negative))
-        return jnp.where(valid, odds(cast(X, ready._dtype)), jnp.nan)
+        return nan_unless(valid, odds(cast(X, ready._dtype)), total((ready, X)))
 
     def _classes(self) -> list[tuple[Array, Array, Array]]:
         """Return (prior, mean, root of the covariance) for y = +1 and for y = -1."""

@@ -8,9 +8,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxerm._core.arithmetic import epsilon, norm
+from jaxerm._core.caller import warn
+from jaxerm._core.checks import is_traced
 from jaxerm._core.control import loop, select
 from jaxerm._core.result import Result
 from jaxerm._core.roots import nearest_minimizer
+from jaxerm._fitting import ConvergenceWarning, Status
 from jaxerm.regularizers import Regularizer
 from jaxerm.solvers._fista import Momentum, fista_step
 
@@ -19,6 +22,8 @@ _MAX_STEPS = 20_000
 
 class Optimum(Result):
     """The minimiser of a population's risk plus a regularizer.
+
+    If there is none, as for separable classes with no regularizer, its numbers are NaN.
 
     Attributes:
         theta: The coefficients.
@@ -29,6 +34,7 @@ class Optimum(Result):
             population with no regularizer has no dual bound, so there it is the objective itself.
         converged: Whether the gap is within tolerance or, where there is no dual bound, whether
             the gradient vanished to rounding.
+        status: A `Status` value, which says why it did not converge.
     """
 
     theta: Array
@@ -37,9 +43,39 @@ class Optimum(Result):
     objective: Array
     gap: Array
     converged: Array
+    status: Any = None
 
     def columns(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("risk", "objective", "gap", "converged")}
+
+
+def has_no_solution(status: Array) -> Array:
+    """Mark the fits whose θ approximates nothing, and depends only on where the solver stopped."""
+    return (status == Status.NO_MINIMIZER.value) | (status == Status.INVALID_INPUT.value)
+
+
+def blank_if_absent(best: Optimum, valid: Any) -> Optimum:
+    """Turn the numbers into NaN if there is no minimiser, or a traced input was not `valid`."""
+    status = jnp.where(valid, best.status, Status.INVALID_INPUT.value)
+    blank = jnp.where(absent := has_no_solution(status), jnp.nan, jnp.zeros_like(best.risk))
+    numbers = best.theta, best.intercept, best.risk, best.objective, best.gap
+    theta, intercept, risk, objective, gap = (number + blank for number in numbers)
+    return Optimum(theta, intercept, risk, objective, gap, best.converged & ~absent, status)
+
+
+def warn_unless_found(best: Optimum) -> None:
+    """Warn of a concrete population optimum that did not converge."""
+    if is_traced(best.status, best.converged) or best.converged:
+        return
+    if best.status == Status.NO_MINIMIZER:
+        cause = (
+            "does not exist, because the risk keeps falling along a direction that nothing "
+            "penalises. It is reported as NaN. Use a ball, or a penalty on every feature."
+        )
+    else:
+        gap = "" if is_traced(best.gap) else f", only a point within {best.gap:.3g} of it"
+        cause = f"was not found{gap}. Use features of like scale, or regularize more."
+    warn(f"The population's optimum {cause}", ConvergenceWarning)
 
 
 def best_constant(total: Callable[[Array], Array], like: Array, unit: Any = 1) -> Array:
@@ -120,7 +156,8 @@ def minimize_smooth(
         point = point.at[-1].set(best_constant(lambda b: risk_at(theta, b), origin))
         gap = gap_at(point, *evaluate(point))
     risk = risk_at(theta, point[-1])
-    return Optimum(theta, point[-1], risk, risk + regularizer.penalty(theta), gap, end.done)
+    status = jnp.where(end.done, Status.CONVERGED.value, Status.MAX_STEPS.value).astype(jnp.int32)
+    return Optimum(theta, point[-1], risk, risk + regularizer.penalty(theta), gap, end.done, status)
 
 
 @jax.custom_jvp

@@ -1,7 +1,7 @@
 """Distributions known only through a sampler, whose risks are estimated on many rows."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -19,13 +19,17 @@ from jaxerm._core.checks import (
     namespace,
     require,
 )
+from jaxerm._core.labels import Classes, coded
 from jaxerm._core.module import static
+from jaxerm._core.nan_derivative import with_nan_derivative
+from jaxerm._core.pathwise import refuse_derivative_through_jumps
 from jaxerm.distributions._base import Distribution
+from jaxerm.distributions._checks import refuse_oversized_sample
 from jaxerm.distributions._finite import Empirical
-from jaxerm.losses import Loss
+from jaxerm.losses import Loss, ZeroOne
 
 _ROWS, _FEWEST_ROWS, _ENTRIES = 2**16, 2**12, 2**25
-_BLOCKS = 64
+BLOCKS = 64
 """The standard error of a risk comes from its values on this many equal parts of the rows."""
 _SEED = 0x5EED
 
@@ -37,7 +41,8 @@ class Sampler(Distribution):
     features. `risk_stderr` and a study's standard errors say how accurate they are. If you know
     them, define the methods `feature_scale()`, `feature_bound()`, `target_bound()` or
     `bayes_risk(loss)` too, and a study will use them.
-    Annotated attributes become fields.
+    Annotated attributes become fields. A derivative in a field is that of the fixed draws, and
+    raises if they are discontinuous in it, as labels are in their probability.
 
     >>> class Line(je.distributions.Sampler):
     ...     slope: float
@@ -66,6 +71,12 @@ class Sampler(Distribution):
     def _checked(self, *others: Any) -> tuple[Any, Any]:
         return estimated(self)._checked(*others)
 
+    def _coded(self, loss: Loss) -> tuple[Distribution, Loss]:
+        return estimated(self)._coded(loss)
+
+    def _coded_as(self, predictor: Any, loss: Loss, outputs: int | None) -> Distribution:
+        return estimated(self)._coded_as(predictor, loss, outputs)
+
 
 class _Function(Sampler):
     draw: Callable[[Array, int], Any] = static()
@@ -76,7 +87,9 @@ class _Function(Sampler):
         return self.rows
 
     def sample(self, key: Array, n: int) -> tuple[Array, Array]:
-        return _checked_draw(self.draw, as_key(key), as_count("n", n))
+        if (n := as_count("n", n)) > _ROWS:
+            refuse_oversized_sample(n, self.dimension, self._dtype)
+        return _checked_draw(self.draw, as_key(key), n)
 
 
 def from_sampler(
@@ -101,12 +114,29 @@ class Estimated(Empirical):
     scale: Any = None
     largest_norm: Any = None
     largest_target: Any = None
+    labels: Any = None
+    """The sampler's own label for each class, once y holds codes."""
+
+    def _with_codes(self, codes: Any, classes: Classes | None = None) -> Self:
+        return self.replace(y=codes, labels=classes and classes.labels)
+
+    def _codes_of(self, y: Any, loss: Loss) -> Any:
+        """Code the targets of further draws as those of these rows were."""
+        if self.labels is None:
+            return y
+        return coded(y, Classes(self.labels), margin=not loss._coupled).astype(y.dtype)
 
     def _block_risks(self, theta: Array, intercept: Array, loss: Loss) -> Array:
-        return loss(self.y, matmul(self.X, theta) + intercept).reshape(-1, _BLOCKS).mean(0)
+        return loss(self.y, matmul(self.X, theta) + intercept).reshape(-1, BLOCKS).mean(0)
 
     def _risk_stderr(self, theta: Array, intercept: Array, loss: Loss) -> Array:
         return mean_and_stderr(self._block_risks(theta, intercept, loss))[1]
+
+    def _with_true_derivative(self, risks: Array, loss: Loss, predictors: Any) -> Array:
+        """On fixed rows the 0-1 risk is a step function, whose derivative of 0 is not the law's."""
+        inputs = self.X, predictors
+        is_step = isinstance(loss, ZeroOne) and is_traced(inputs)
+        return with_nan_derivative(risks, inputs) if is_step else risks
 
     def _feature_scale(self) -> Array:
         return super()._feature_scale() if self.scale is None else self.scale
@@ -131,9 +161,14 @@ def estimated(source: Distribution) -> Estimated:
     if not source._defines("sample"):
         raise ValueError(f"{type(source).__name__} must define `sample(key, n)`.")
     require(source.requirements())
+    refuse_derivative_through_jumps(
+        lambda key: _checked_draw(source.sample, key, BLOCKS),
+        "the sampler",
+        "Take finite differences, or use a built-in distribution, whose risk is exact.",
+    )
     d, rows = _width(source), getattr(source, "evaluation_rows", None)
     rows = min(_ROWS, max(_ENTRIES // d, _FEWEST_ROWS)) if rows is None else rows
-    rows = -(-as_count("evaluation_rows", rows, _BLOCKS) // _BLOCKS) * _BLOCKS
+    rows = -(-as_count("evaluation_rows", rows, BLOCKS) // BLOCKS) * BLOCKS
     check_dense_size("The sample of evaluation_rows", (rows, d), 8)
     names = "feature_scale", "feature_bound", "target_bound"
     given = [getattr(source, name) if source._defines(name) else None for name in names]
@@ -164,7 +199,7 @@ def _require_key(is_used: bool) -> None:
 
 
 def _width(source: Distribution) -> int:
-    return _fixed_draw(source, _BLOCKS)[0].shape[1]
+    return _fixed_draw(source, BLOCKS)[0].shape[1]
 
 
 def _fixed_draw(source: Distribution, n: int, seed: int = _SEED) -> tuple[Any, Any]:

@@ -12,12 +12,8 @@ from jaxerm._core.arithmetic import norm
 from jaxerm._core.checks import finite, within
 from jaxerm._core.module import Requirement
 from jaxerm.calibration import optimal_risk
-from jaxerm.distributions._base import (
-    Distribution,
-    length_of,
-    require_shape,
-    signs,
-)
+from jaxerm.distributions._base import Distribution, signs
+from jaxerm.distributions._checks import length_of, require_shape
 from jaxerm.distributions._nodes import Nodes, elliptical, mixture
 from jaxerm.distributions._quadrature import SphereCoordinate, loss_knots, mixture_risk
 from jaxerm.losses import Loss

@@ -2,8 +2,7 @@
 
 import dataclasses
 import pickle
-import warnings
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -17,17 +16,20 @@ import jaxerm
 from jaxerm import losses
 from jaxerm._core.arrays import is_sparse
 from jaxerm._core.caller import warn
-from jaxerm._core.checks import require, weight_requirements
+from jaxerm._core.checks import require, weight_requirements, within
 from jaxerm._core.module import Module
 from jaxerm._core.names import (
     Names,
+    are_positions,
     by_name,
     check_categories,
     check_rows,
+    listed,
     names_of,
 )
 from jaxerm._designs.reading import on_host
-from jaxerm._fitting import Batch, Fit, failure_report, read_call, solve
+from jaxerm._fitting import Batch, Fit, FitOptions, read_call
+from jaxerm._fitting.targets import rounded_targets
 from jaxerm._runtime.compilation import round_up
 from jaxerm._runtime.machine import machine_of
 from jaxerm.regularizers import GroupL1Penalty, L1Penalty, L2Penalty, Regularizer
@@ -50,6 +52,9 @@ class Sample(NamedTuple):
     y: np.ndarray
     targets: np.ndarray
     weights: np.ndarray
+    loss: losses.Loss
+    names: Names | None
+    """Those of the targets, if they have any."""
 
 
 class LinearModel(BaseEstimator):
@@ -62,9 +67,10 @@ class LinearModel(BaseEstimator):
 
     def __init__(
         self,
-        loss: str | losses.Loss,
+        loss: Any,
         regularizer: str | Regularizer | None,
-        lam: float | None,
+        lam: Any,
+        penalty_weights: Any,
         fit_intercept: bool,
         solver: Any,
         tol: float | None,
@@ -73,6 +79,7 @@ class LinearModel(BaseEstimator):
         self.loss = loss
         self.regularizer = regularizer
         self.lam = lam
+        self.penalty_weights = penalty_weights
         self.fit_intercept = fit_intercept
         self.solver = solver
         self.tol = tol
@@ -114,6 +121,11 @@ class LinearModel(BaseEstimator):
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if "penalty_weights" not in state:  # Before it existed, a vector lam went by feature.
+            by_feature = {"lam": 1.0, "penalty_weights": state.get("lam")}
+            state = state | (
+                by_feature if np.ndim(state.get("lam", 0)) else {"penalty_weights": None}
+            )
         super().__setstate__(state)
         if isinstance(self.solver, bytes):
             self.solver = pickle.loads(self.solver)
@@ -132,53 +144,97 @@ class LinearModel(BaseEstimator):
     def _regularizer(self, name: str, strength: Any, default: Any) -> Regularizer | None:
         """Give the object, or build the named penalty from the parameter called `name`."""
         if self.regularizer is None or isinstance(self.regularizer, Regularizer):
-            if strength is not None:
-                raise ValueError(
-                    f"{name} applies to regularizer='l2', 'l1' or 'group', not to "
-                    f"{self.regularizer!r}. Put the strength in the regularizer, or leave {name} "
-                    "at None."
-                )
+            for given, value in ((name, strength), ("penalty_weights", self.penalty_weights)):
+                if value is not None:
+                    raise ValueError(
+                        f"{given} applies to regularizer='l2', 'l1' or 'group', not to "
+                        f"{self.regularizer!r}. Put it in the regularizer, or leave it at None."
+                    )
             return self.regularizer and self._by_names(self.regularizer)
         if not isinstance(self.regularizer, str) or self.regularizer not in PENALTIES:
             raise ValueError(
                 "regularizer must be 'l2', 'l1', 'group', None or an object such as "
                 f"jaxerm.L2Ball(1.0), but it is {self.regularizer!r}."
             )
-        return PENALTIES[self.regularizer](default if strength is None else strength)
+        strength = default if strength is None else strength
+        return PENALTIES[self.regularizer](strength, weights=self._penalty_weights())
+
+    def _penalty_weights(self) -> Any:
+        weights = by_name(self.penalty_weights, self._names, "penalty_weights")
+        if weights is not None and np.shape(weights) != (self.n_features_in_,):
+            raise ValueError(
+                f"penalty_weights must have one entry for each of the {self.n_features_in_} "
+                f"features, but has shape {np.shape(weights)}."
+            )
+        return None if weights is None else np.asarray(weights)
 
     def _by_names(self, regularizer: Regularizer) -> Regularizer:
         if not regularizer.separable:
             return regularizer._aligned(self._names)
         return regularizer.map_numbers(lambda a: by_name(a, self._names, "regularizer"))
 
-    def _options(self, sample: Sample) -> dict[str, Any]:
-        rows = {"weights": sample.weights / sample.weights.max()}
-        steps = {"solver": self.solver, "tol": self.tol, "max_steps": self.max_steps}
-        return rows | steps | {"intercept": bool(self.fit_intercept)}
+    def _options(self, sample: Sample) -> FitOptions:
+        return FitOptions(
+            weights=sample.weights / sample.weights.max(),
+            intercept=bool(self.fit_intercept),
+            solver=self.solver,
+            tol=self.tol,
+            max_steps=self.max_steps,
+        )
 
-    def _solve(self, sample: Sample) -> tuple[Fit, Any]:
-        """Return the fit of each target, and the statuses of any others that it rests on."""
-        regularizer = self._regularizer("lam", self.lam, 1 / sample.weights.sum())
+    def _solve(self, sample: Sample) -> tuple[Fit, str]:
+        """Return the fit of each target, and the report of any failures."""
+        (n, d), targets, lams = sample.X.shape, sample.targets, self._lams(sample)
+        first = self.lam if lams is None else lams[0]
+        regularizer = self._regularizer("lam", first, 1 / sample.weights.sum())
         # Penalised columns of zeros change no answer. They round the shape up, as `solve` does the
         # rows, so that the folds and the feature subsets of a search share a compilation.
-        (n, d), targets = sample.X.shape, sample.targets
-        is_uniform = isinstance(self.regularizer, str) and isinstance(self.lam, Real | None)
+        is_uniform = isinstance(self.regularizer, str) and self.penalty_weights is None
         X = sample.X
-        if is_uniform and self.lam != 0 and not is_sparse(X):
+        if is_uniform and np.all(np.asarray(self.lam) != 0) and not is_sparse(X):
             X = np.pad(X, [(0, 0), (0, round_up(d, max(n, _COLUMN_COST)) - d)])
-        task, _ = read_call("fit", X, targets[0], self.loss, regularizer, **self._options(sample))
-        if len(targets) == 1:
-            return solve(task), ()
-        task = task.with_data(y=targets.astype(task.data.X.dtype))
-        return solve(task, Batch(len(targets), frozenset({"data.y"}))), ()
+        call = read_call("fit", X, targets[0], sample.loss, regularizer, **self._options(sample))
+        if len(targets) > 1:
+            task, varying = call.task.with_data(y=rounded_targets(targets, X.dtype)), {"data.y"}
+            if lams is not None:
+                penalties = task.data.regularizer.replace(lam=lams.astype(X.dtype))
+                task, varying = (
+                    task.with_data(regularizer=penalties),
+                    {*varying, "data.regularizer.lam"},
+                )
+            batch, exact = Batch(len(targets), frozenset(varying)), np.asarray(targets, np.float64)
+            call = call._replace(task=task, batch=batch, unrounded=call.unrounded | {"y": exact})
+        fit = call.solve()
+        return fit, call.failures(fit)
+
+    def _lams(self, sample: Sample) -> np.ndarray | None:
+        """Return a strength for each problem, or None if `lam` is not a vector."""
+        if not np.ndim(self.lam):
+            return None
+        problems, lam = len(sample.targets), self.lam
+        if (index := names_of(lam)) is not None and not are_positions(index):
+            if sample.names is None or set(index) != set(sample.names):
+                raise ValueError(
+                    f"lam has one strength for each target, but its index, {listed(index)}, does "
+                    "not name the targets. Numbers for the features go in penalty_weights."
+                )
+            lam = by_name(lam, sample.names, "lam", "y", "targets")
+        if (lams := np.asarray(lam, np.float64)).shape != (problems,):
+            wanted = f"a scalar, or have one entry for each of the {problems} targets"
+            raise ValueError(
+                f"lam must be {wanted if problems > 1 else 'a scalar for this one problem'}, but "
+                f"has shape {lams.shape}. Numbers for the features go in penalty_weights."
+            )
+        require([within("lam", lams, 0)])
+        return lams
 
     def _learn(self, sample: Sample, **options: Any) -> None:
         """Fit, and set the attributes, with one entry for each row of `coef_`."""
-        quiet = warnings.catch_warnings(action="ignore", category=jaxerm.ConvergenceWarning)
-        with jax.enable_x64(sample.X.dtype == np.float64 and machine_of().float64), quiet:
-            fit, others = jax.device_get(self._solve(sample, **options))
-        if report := failure_report(np.ravel(fit.status)) or failure_report(others):
-            warn(report, _ConvergenceWarning)
+        with jax.enable_x64(sample.X.dtype == np.float64 and machine_of().float64):
+            fit, failures = self._solve(sample, **options)
+            fit = jax.device_get(fit)
+        if failures:
+            warn(failures, _ConvergenceWarning)
         theta = fit._by_feature()
         self.coef_ = theta.reshape(-1, theta.shape[-1])[:, : sample.X.shape[1]].copy()
         self.intercept_, self.gap_, self.converged_, self.n_iter_ = (

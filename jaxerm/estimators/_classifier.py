@@ -20,18 +20,22 @@ class ERMClassifier(ClassifierMixin, LinearModel):
     """A linear classifier for any labels: a softmax, or else a batch of one class against the rest.
 
     It minimises the weighted mean loss plus the penalty, in the dtype of X. The defaults give
-    the model of scikit-learn's `LogisticRegression()` for two classes, and "softmax" for more.
+    the model of scikit-learn's `LogisticRegression()`.
 
     Args:
-        loss: A margin loss or the softmax, or its name.
+        loss: A margin loss or the softmax, or its name. None is the logistic loss for two classes,
+            and the softmax for more.
         regularizer: "l2", "l1", "group" (each feature across the outputs), None, or an object.
-        lam: The strength of a named penalty. None is 1 over the total weight, which is C = 1.
+        lam: The strength of a named penalty. None is 1 over the total weight, which is C = 1. A
+            vector has one for each target, or for each class that is fitted against the rest.
+        penalty_weights: What multiplies a named penalty for each feature. Zero leaves the feature
+            free, and inf holds its coefficients at zero.
         fit_intercept: Whether to fit an intercept, which is never penalised.
         class_weight: A weight for each label, or "balanced" for equal total weights.
         solver, tol, max_steps: As in `jaxerm.fit`.
 
     Attributes:
-        classes_: The labels, sorted.
+        classes_: The labels of the rows with positive weight, sorted.
         coef_: Shape (1, d) for two classes, and otherwise a row for each class.
         intercept_, gap_, converged_, n_iter_: One entry for each row of `coef_`.
 
@@ -42,17 +46,20 @@ class ERMClassifier(ClassifierMixin, LinearModel):
 
     def __init__(
         self,
-        loss: str | losses.Loss = "logistic",
+        loss: str | losses.Loss | None = None,
         regularizer: str | Regularizer | None = "l2",
         *,
-        lam: float | None = None,
+        lam: Any = None,
+        penalty_weights: Any = None,
         fit_intercept: bool = True,
         class_weight: dict[Any, float] | str | None = None,
         solver: Any = None,
         tol: float | None = None,
         max_steps: int | None = None,
     ) -> None:
-        super().__init__(loss, regularizer, lam, fit_intercept, solver, tol, max_steps)
+        super().__init__(
+            loss, regularizer, lam, penalty_weights, fit_intercept, solver, tol, max_steps
+        )
         self.class_weight = class_weight
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -60,7 +67,7 @@ class ERMClassifier(ClassifierMixin, LinearModel):
         return self._fit(X, y, sample_weight)
 
     def _fit(self, X: Any, y: Any, sample_weight: Any, **options: Any) -> Self:
-        if not (loss := losses.get(self.loss))._classifies:
+        if self.loss is not None and not losses.get(self.loss)._classifies:
             raise ValueError(
                 f"{self.loss!r} is a regression loss: use 'quadratic' or ERMRegressor."
             )
@@ -73,13 +80,16 @@ class ERMClassifier(ClassifierMixin, LinearModel):
         else:
             weights = weights * _class_weights(self.class_weight, classes.tolist())[codes]
         require(weight_requirements(weights))
-        if len(np.unique(codes[weights > 0])) < 2:
+        if len(classes := classes[np.unique(codes[weights > 0])]) < 2:
             raise ValueError("y must hold two classes or more with weight, but holds one class.")
-        positives = np.arange(len(classes))[1 if len(classes) == 2 else 0 :]
-        targets = codes[None] if loss._coupled else np.where(codes == positives[:, None], 1, -1)
+        loss = losses.get(self.loss or ("softmax" if len(classes) > 2 else "logistic"))
+        labels = np.where(weights > 0, y, classes[0])  # Any label serves with no weight.
         if loss._coupled:
             loss._for_classes(len(classes))
-        self._learn(Sample(X, codes, targets, weights), **options)
+            loss = loss.replace(classes=None)
+        is_one_problem = loss._coupled or len(classes) == 2
+        targets = labels[None] if is_one_problem else np.where(labels == classes[:, None], 1, -1)
+        self._learn(Sample(X, codes, targets, weights, loss, tuple(classes.tolist())), **options)
         if loss._coupled and len(classes) == 2:
             self.coef_, self.intercept_ = (
                 np.diff(a, axis=0) for a in (self.coef_, self.intercept_)
@@ -105,7 +115,7 @@ class ERMClassifier(ClassifierMixin, LinearModel):
 
     def _has_probabilities(self) -> bool:
         kinds = losses.Logistic, losses.Softmax
-        return self.loss in ("logistic", "softmax") or isinstance(self.loss, kinds)
+        return self.loss in (None, "logistic", "softmax") or isinstance(self.loss, kinds)
 
     @available_if(_has_probabilities)
     def predict_log_proba(self, X: Any) -> np.ndarray:

@@ -8,7 +8,7 @@ from sklearn.utils.validation import check_array, column_or_1d
 
 from jaxerm import losses
 from jaxerm._core.checks import require
-from jaxerm._core.names import check_rows
+from jaxerm._core.names import check_rows, is_pandas, names_of
 from jaxerm.estimators._base import PENALTIES, LinearModel, Sample
 from jaxerm.regularizers import Regularizer
 
@@ -33,13 +33,16 @@ class ERMRegressor(RegressorMixin, LinearModel):
         loss: str | losses.Loss = "square",
         regularizer: str | Regularizer | None = "l2",
         *,
-        lam: float | None = None,
+        lam: Any = None,
+        penalty_weights: Any = None,
         fit_intercept: bool = True,
         solver: Any = None,
         tol: float | None = None,
         max_steps: int | None = None,
     ) -> None:
-        super().__init__(loss, regularizer, lam, fit_intercept, solver, tol, max_steps)
+        super().__init__(
+            loss, regularizer, lam, penalty_weights, fit_intercept, solver, tol, max_steps
+        )
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -55,16 +58,17 @@ class ERMRegressor(RegressorMixin, LinearModel):
     def _fit(self, X: Any, y: Any, sample_weight: Any, **options: Any) -> Self:
         if (loss := losses.get(self.loss))._classifies:
             raise ValueError(f"{self.loss!r} is a classification loss: use ERMClassifier.")
+        names = names_of(y) if is_pandas(y) and y.ndim == 2 else None
         X, y, weights = self._read(X, y, sample_weight, y_numeric=True, multi_output=True)
         y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
         y = column_or_1d(y, warn=True) if y.size == len(y) else y
-        require([loss._target_requirement(y)])
+        require([*loss.requirements(), loss._target_requirement(y)])
         given = self.regularizer
         separable = getattr(
             PENALTIES.get(given) if isinstance(given, str) else given, "separable", 1
         )
         targets = y.T if y.ndim == 2 and separable else y[None]
-        self._learn(Sample(X, y, targets, weights), **options)
+        self._learn(Sample(X, y, targets, weights, loss, names), **options)
         self._keep_first(0 if y.ndim == 1 else slice(None))
         return self
 

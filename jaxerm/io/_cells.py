@@ -3,7 +3,7 @@
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 _MISSING = frozenset(
     {"", "?", "-", "--", "–", "—", "na", "n/a", "n.a", "#n/a", "<na>", "nan", "null"}
@@ -38,7 +38,7 @@ def clean(cell: str) -> str:
 
 
 def key(cell: str) -> str:
-    """Return what two spellings of one word have in common."""
+    """Return what spellings that differ in letter case or a final full stop have in common."""
     return clean(cell).casefold().removesuffix(".")
 
 
@@ -70,11 +70,3 @@ def to_number(cell: str, decimal: str = ".") -> float:
         return math.nan
     digits = re.sub("[, '’]" if decimal == "." else "[. '’]", "", cell)
     return float(digits.replace(",", "."))
-
-
-def unify(counts: Mapping[str, int]) -> dict[str, str]:
-    """Map each cell to the commonest spelling of its word, given how often each occurs."""
-    spellings: dict[str, str] = {}
-    for cell in sorted(counts, key=lambda cell: (-counts[cell], cell)):
-        spellings.setdefault(key(cell), clean(cell))
-    return {cell: spellings[key(cell)] for cell in counts}

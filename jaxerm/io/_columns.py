@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.sparse import coo_array, hstack
 
-from jaxerm.io import _cells
+from jaxerm.io import _cells, _spelling
 from jaxerm.io._options import Options, listing
 
 _IDENTIFIER = re.compile(
@@ -85,7 +85,7 @@ def fault(column: Column, decimal: str, categories: bool = True) -> str | None:
         return None
     code = next(i for i in column.codes if column.words[i] in counts)
     row, word, numbers = column.rows[column.codes == code][0], column.words[code], column.values
-    numbers, levels = np.flatnonzero(~np.isnan(numbers)), set(_cells.unify(counts).values())
+    numbers, levels = np.flatnonzero(~np.isnan(numbers)), set(_spelling.unify(counts).values())
     measures = sum(bool(_cells.MEASURE.fullmatch(level)) for level in levels)
     amounts = 2 * sum(map(_cells.is_quantity, levels)) > len(levels)
     mark = f"number with the decimal mark {decimal!r}"

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxerm.io._cells import clean, key, missing_among, to_number, unify
+from jaxerm.io._cells import clean, key, missing_among, to_number
 from jaxerm.io._options import Options, Parsed, as_list, listing
+from jaxerm.io._spelling import match, unify
 
 _MOST_CLASSES = 30
 """Whole numbers with no more values than this, which repeat, may well be classes."""
@@ -14,12 +15,14 @@ _FEWEST_ROWS = 5
 """A command takes several words for classes unasked, unless one is rare enough to be a slip."""
 
 
-def tidy(labels: np.ndarray) -> np.ndarray:
+def tidy(labels: np.ndarray, verbatim: bool) -> np.ndarray:
     """Return labels as floats if all are numbers and else as words. NaN or None is missing."""
     if labels.dtype != object:
         return labels
     gaps = missing_among(labels)
-    words = {cell: None if cell in gaps else word for cell, word in unify(Counter(labels)).items()}
+    counts = {cell: count for cell, count in Counter(labels).items() if cell not in gaps}
+    words: dict[str, Any] = {cell: clean(cell) for cell in counts} if verbatim else unify(counts)
+    words |= dict.fromkeys(gaps)
     numbers = {cell: to_number(word or "") for cell, word in words.items()}
     if any(np.isnan(numbers[cell]) for cell in words.keys() - gaps):
         return np.array([words[cell] for cell in labels], object)
@@ -37,7 +40,7 @@ def encode(parsed: Parsed, options: Options) -> tuple[np.ndarray, tuple[str, ...
                 f"regression needs.{parsed.advice}"
             )
         return labels, None
-    values: list[Any] = sorted(set(labels.tolist()), key=key if is_text else None)
+    values: list[Any] = sorted(set(labels.tolist()), key=lambda v: (key(v), v) if is_text else v)
     names = [value if is_text else f"{value:.15g}" for value in values]
     position = {value: i for i, value in enumerate(values)}
     codes = np.array([position[label] for label in labels.tolist()])
@@ -55,6 +58,14 @@ def encode(parsed: Parsed, options: Options) -> tuple[np.ndarray, tuple[str, ...
         chosen = {0} if names == ["+", "-"] else {1}
     elif len(values) == 1 and values[0] in (-1, 0, 1):
         chosen = {0} if values[0] == 1 else set()
+    elif options.command and undecided and not is_text and _may_be_codes(values, codes):
+        raise ValueError(
+            f"The labels in column {parsed.label!r} are {len(values):,} whole numbers that repeat, "
+            f"from {names[0]} to {names[-1]}, so they may be classes or quantities. For classes "
+            f"pass {options.spell('task', 'multiclass')}, or {options.spell('positive')} to set "
+            "one against the rest. For quantities pass "
+            f"{options.spell('task', 'regression')}, or another regression loss.{parsed.advice}"
+        )
     elif is_text or options.task or _may_be_classes(values, len(labels)):
         raise _not_two_classes(parsed, names, codes, options)
     else:
@@ -75,11 +86,25 @@ def _may_be_classes(values: list[float], size: int) -> bool:
     return is_few and (all(value.is_integer() for value in values) or len(values) == 3 < size / 4)
 
 
+def _may_be_codes(values: list[float], codes: np.ndarray) -> bool:
+    """Tell whether whole numbers, however many, could number classes.
+
+    A measurement in whole units has many values that occur once, and gaps in its range.
+    """
+    count, size = len(values), len(codes)
+    if not (2 < count <= 0.75 * size and all(value.is_integer() for value in values)):
+        return False
+    most_repeat = size >= 3 * count and np.median(np.bincount(codes)) >= 2
+    fill_their_range = count >= 0.8 * (values[-1] - values[0] + 1)
+    return bool(count <= _MOST_CLASSES or most_repeat or fill_their_range)
+
+
 def _find_class(wanted: Any, names: list[str], label: str, options: Options) -> int:
     text = clean(str(wanted))
     number = float(wanted) if isinstance(wanted, bool) else to_number(text)
+    spelt = text if text in names else match({text: 1}, names)[text]
     for i, name in enumerate(names):
-        if key(name) == key(text) or to_number(name) == number:
+        if name == spelt or to_number(name) == number:
             return i
     given = options.spell("positive", text)
     raise ValueError(f"{given}: column {label!r} has no such class. It has {listing(names)}.")

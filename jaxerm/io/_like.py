@@ -3,13 +3,14 @@
 import ast
 import contextlib
 import dataclasses
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxerm._core.caller import warn
-from jaxerm.io import _cells, _columns, _libsvm, _npz
+from jaxerm.io import _cells, _columns, _libsvm, _npz, _spelling
 from jaxerm.io._layout import find_layout
 from jaxerm.io._open import File
 from jaxerm.io._options import Guess, Options, Parsed, Schema, as_list, listing
@@ -28,13 +29,17 @@ class Model(NamedTuple):
     schema: Schema
     had_titles: bool
     """Whether lines around its header were passed over, as those of new files may then be."""
+    untrained: dict[str, list[str]]
+    """The categories of each column that were read, but are in no row that trained the run."""
 
     @classmethod
-    def of(cls, about: dict[str, Any]) -> "Model":
+    def of(cls, results: dict[str, Any]) -> "Model":
         """Read what a run's results say of its data."""
+        about = results["data"]
         schema = Schema(**about["schema"]) if "schema" in about else _schema_of_format_1(about)
         had_titles = any("text above the data" in note for note in about["notes"])
-        return cls(about["features"], about["label"], schema, had_titles)
+        untrained = about["untrained"] if "untrained" in about else _untrained(results, schema)
+        return cls(about["features"], about["label"], schema, had_titles, untrained)
 
 
 def read_like(
@@ -82,14 +87,14 @@ def _from_table(
                 f"{file.name} has {width} columns and no header, but the run's data had "
                 f"{schema.width}, of which the label may be left out."
             )
-    places = _places(table, [*names, *aside, *keep], model.label)
+    places, copied = _places(table, [*names, *aside], model.label), _places(table, keep)
     texts = [places[name] for name in names if name in schema.categories]
     cells = table.scan(sorted({places[name] for name in [*names, *aside]}), texts, notes)
-    columns = {name: cells.columns[places[name]] for name in [*names, *aside]}
+    columns = {name: cells.columns[places[name]]._replace(name=name) for name in [*names, *aside]}
     numeric = [name for name in columns if name not in schema.categories]
     faults = {name: _columns.fault(columns[name], cells.decimal, False) for name in numeric}
     _columns.refuse(faults, options, "use the columns that the run was given")
-    levels = {name: _levels(columns[name], schema) for name in names if name not in numeric}
+    levels = {name: _levels(columns[name], model) for name in names if name not in numeric}
     if unseen := [found for _, found in levels.values() if found]:
         raise ValueError(f"{' '.join(unseen[:8])} Mend those rows, or fit again with such rows.")
     featured: dict[str, list[str]] = {name: [] for name in levels}
@@ -100,46 +105,50 @@ def _from_table(
     table.options = dataclasses.replace(options, decimal=cells.decimal)
     if (j := places.get(model.label)) is not None:
         labels = as_labels(table, table.scan([j], [], []), j)
-    kept = [table.scan([places[name]], [places[name]], []).columns[places[name]] for name in keep]
+    kept = [table.scan([j], [j], []).columns[j] for j in copied.values()]
     others, place = {name: columns[name].values for name in aside}, columns[names[0]].place
     parsed = Parsed(X, [], labels, model.label, cells.files, place, notes, schema, others)
     return parsed, {column.name: np.array(column.words, object)[column.codes] for column in kept}
 
 
-def _places(table: Table, needed: list[str], optional: str) -> dict[str, int]:
+def _places(table: Table, needed: Sequence[str], *optional: str) -> dict[str, int]:
     """Find each column by its name as written, or else in any letter case."""
     exact: dict[str, list[int]] = {}
     loose: dict[str, list[int]] = {}
-    wanted = {*needed, optional}
+    wanted = {*needed, *optional}
     for j, name in enumerate(table.names):
         exact.setdefault(name, []).append(j)
         if name not in wanted:
             loose.setdefault(_cells.key(name), []).append(j)
-    found = {name: exact.get(name) or loose.get(_cells.key(name)) for name in [*needed, optional]}
+    found = {name: exact.get(name) or loose.get(_cells.key(name)) for name in [*needed, *optional]}
     path = table.layouts[0].file.name
     if missing := [name for name in needed if not found[name]]:
         raise ValueError(
             f"{path} has no column {listing(missing, 20)}. Its columns are {listing(table.names)}."
         )
+    claims = Counter(places[0] for places in found.values() if places)
+    if shared := [name for name, places in found.items() if places and claims[places[0]] > 1]:
+        raise ValueError(f"{path} has one column for {listing(shared)}. Spell them as the run did.")
     if repeated := [name for name, places in found.items() if places and len(places) > 1]:
         raise ValueError(f"{path} has several columns called {listing(repeated)}.")
     return {name: places[0] for name, places in found.items() if places}
 
 
-def _levels(column: _columns.Column, schema: Schema) -> tuple[np.ndarray, str | None]:
+def _levels(column: _columns.Column, model: Model) -> tuple[np.ndarray, str | None]:
     """Spell each cell as the run did, or as None if it is missing. Also describe unseen ones."""
-    known: Any = schema.categories[column.name]
-    loose = column.name not in schema.verbatim
-    by_key = {_cells.key(level): level for level in known if level is not None and loose}
-    gaps = _cells.missing_among(column.words) if loose else set()
-    spellings = {
-        word: _cells.clean(word) if _cells.clean(word) in known else by_key.get(_cells.key(word))
-        for word in column.words
-    }
-    new = [word for word, level in spellings.items() if level is None and word not in gaps]
-    if None in known and len({_cells.key(word) for word in new}) == 1:
+    levels: Any = model.schema.categories[column.name]
+    named = [level for level in levels if level is not None]
+    known = [level for level in levels if level not in model.untrained.get(column.name, ())]
+    if column.name in model.schema.verbatim:
+        found: dict[str, Any] = {word: _cells.clean(word) for word in column.words}
+    else:
+        found = _spelling.match(column.counts(), named)
+    spellings = {word: level for word, level in found.items() if level in named and level in known}
+    new = [word for word in found if word not in spellings]
+    others = {_cells.key(word) for word in new}
+    if None in known and len(others) == 1 and others.isdisjoint(map(_cells.key, named)):
         warn(
-            f"The run, stored in format 1, names only the value {known[-1]!r} of column "
+            f"The run, stored in format 1, names only the value {named[0]!r} of column "
             f"{column.name!r}. {new[0]!r} is taken to be its other value."
         )
         return column.spelt(spellings | dict.fromkeys(new, new[0])), None
@@ -178,6 +187,18 @@ def _from_npz(file: File, model: Model, options: Options) -> Parsed:
             f"{file.name} has {width} columns, but the run's had {model.schema.width}."
         )
     return parsed._replace(X=parsed.X[:, np.array(model.features, int) - 1])
+
+
+def _untrained(results: dict[str, Any], schema: Schema) -> dict[str, list[str]]:
+    """Recover the categories without training rows, which formats 1 and 2 do not list.
+
+    Their features were constant, so they have the scale 1 and no coefficient.
+    """
+    moments = results.get("standardized", {"mean": 0, "scale": 1})  # Not in format 1's certify.
+    features = results["data"]["features"]
+    sizes = np.abs(results["coefficients"]).reshape(len(features), -1).max(1)
+    is_constant = (moments["scale"] == 1) & (sizes < 1e-12)
+    return schema.absent(features, np.where(is_constant, moments["mean"], np.nan))
 
 
 def _schema_of_format_1(about: dict[str, Any]) -> Schema:

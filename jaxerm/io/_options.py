@@ -100,7 +100,7 @@ class Options:
 
 
 class Guess(str):
-    """A note that the reader's own judgement left out rows or columns, or chose the label."""
+    """A note that the reader's own judgement left out rows or columns."""
 
 
 class Parsed(NamedTuple):
@@ -142,6 +142,19 @@ class Schema(NamedTuple):
         """Name the column that each feature came from."""
         owners = {f"{name}={s}": name for name, levels in self.categories.items() for s in levels}
         return [owners.get(feature, feature) for feature in features]
+
+    def absent(self, features: Sequence[str], shares: Any) -> dict[str, list[str]]:
+        """List the categories that no row has, given the share of rows with each feature."""
+        share, found = dict(zip(features, shares, strict=True)), {}
+        for name, levels in self.categories.items():
+            own = [share.get(f"{name}={level}") for level in levels]
+            rest = 1 - sum(s for s in own if s is not None)  # The share of a level with no feature.
+            found[name] = [
+                level
+                for level, s in zip(levels, own, strict=True)
+                if (rest if s is None else s) == 0
+            ]
+        return {name: levels for name, levels in found.items() if levels}
 
 
 def as_list(value: Any) -> list[Any]:

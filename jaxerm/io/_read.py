@@ -65,7 +65,7 @@ def load(path: PathLike, *more: PathLike, **options: Any) -> tuple[Any, ...]:
     """Read a LIBSVM, CSV, TSV or NPZ file as `(X, y)`, with the options of `read`.
 
     Several files are read together, and give `(X, y, X_test, y_test, ...)`. There is one warning if
-    a guess left out lines or columns, or chose the label; `read` returns such notes instead.
+    a guess left out lines or columns; `read` returns such notes instead.
 
     >>> path = getfixture("tmp_path") / "data.csv"
     >>> _ = path.write_text("dose;group;cured\\n0,5;a;no\\n1,5;b;yes\\n")
@@ -170,8 +170,8 @@ def complete_rows(
     if not parsed.features:
         raise ValueError(f"{paths[0]} has no feature columns beside its label {parsed.label!r}.")
     labels, aside = (
-        _labels.tidy(parsed.labels),
-        {k: _labels.tidy(v) for k, v in parsed.aside.items()},
+        _labels.tidy(parsed.labels, parsed.label in parsed.schema.verbatim),
+        {k: _labels.tidy(v, k in parsed.schema.verbatim) for k, v in parsed.aside.items()},
     )
     others = aside | ({parsed.label: labels} if labelled else {})
     numbers = [

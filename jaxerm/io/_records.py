@@ -14,11 +14,12 @@ import numpy as np
 
 import jaxerm
 from jaxerm._core.module import Module
+from jaxerm.io._upgrade import with_complete_fits
 from jaxerm.io._write import PathLike, write_atomically
 from jaxerm.regularizers._groups import Groups
 
-FORMAT_VERSION = 2
-"""Version 2 adds fields, all with defaults, and classes. So version 1 needs no migration."""
+FORMAT_VERSION = 3
+"""Each version adds classes, and fields with defaults, which an earlier reader would not know."""
 _PACKAGES = ("jax", "jaxlib", "optax", "numpy", "scipy")
 
 
@@ -90,7 +91,10 @@ def restore(path: PathLike) -> Record:
                 f"{FORMAT_VERSION}; upgrade jaxerm"
             )
         types = document.pop("types")
-        return Record(**{key: _decode(value, f"/{key}", types) for key, value in document.items()})
+        fields = {key: _decode(value, f"/{key}", types) for key, value in document.items()}
+        if version < 3:
+            fields["results"] = with_complete_fits(fields["results"], fields["settings"])
+        return Record(**fields)
     except KeyError as error:
         raise ValueError(f"{path} is not a jaxerm results file: it has no {error}.") from None
     except (AttributeError, TypeError, ValueError) as error:

@@ -49,10 +49,13 @@ class Table:
                 f"{len(first.places)}"
                 + (f"; only one of them has {listing(odd)}." if odd else ", and they must match.")
             )
-        order = np.argsort(keys, kind="stable")[
-            np.argsort(np.argsort(wanted, kind="stable"))[: len(keys)]
-        ]
-        return layout._replace(places=[layout.places[j] for j in order]) if keys else layout
+        if not (layout.names and self.headings):
+            return layout
+        own, theirs = (
+            sorted(range(len(names)), key=[(_cells.key(name), name) for name in names].__getitem__)
+            for names in (layout.names, self.headings)
+        )
+        return layout._replace(places=[layout.places[own[k]] for k in np.argsort(theirs)])
 
     def _blocks(self, used: list[int], notes: list[str]) -> Iterator[tuple[int, list, np.ndarray]]:
         """Yield the index of a file, some of its lines, and their cells."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxerm.io import _cells, _columns
+from jaxerm.io import _cells, _columns, _spelling
 from jaxerm.io._columns import Column
 from jaxerm.io._layout import find_layout
 from jaxerm.io._open import File
@@ -23,7 +23,7 @@ def parse(files: Sequence[File], options: Options) -> Parsed:
         find_columns(options, option, table.names) for option in ("drop", "categorical", "aside")
     )
     used = [j for j in range(len(table.names)) if j not in dropped + aside]
-    target = _find_target(table.names, used, options, notes)
+    target = _find_target(table.names, used, options)
     cells = table.scan(sorted({*used, *aside}), verbatim, notes)
     used = _without_row_names(table, cells, [j for j in used if j != target], verbatim, notes)
     columns, label = cells.columns, cells.columns[target]
@@ -45,6 +45,8 @@ def parse(files: Sequence[File], options: Options) -> Parsed:
     if levels:
         named = listing([table.names[j] for j in levels])
         notes.append(f"One-hot encoded the text columns ({named}).")
+    for j in (j for j in [*levels, target] if j not in verbatim):
+        notes += _spelling.case_notes(table.names[j], columns[j].counts())
     kept = {j: found[1:] if len(found) == 2 else found for j, found in levels.items()}
     source = " and ".join(file.name for file in files)
     X, features = _columns.encode(
@@ -74,7 +76,7 @@ def words_of(column: Column, verbatim: bool, booleans: bool = False) -> np.ndarr
     if verbatim:
         return column.spelt({word: _cells.clean(word) for word in column.words})
     counts = column.counts()
-    return column.spelt(_respelt(_cells.unify(counts), booleans)) if counts else None
+    return column.spelt(_respelt(_spelling.unify(counts), booleans)) if counts else None
 
 
 def as_labels(table: Table, cells: Cells, j: int, booleans: bool = False) -> np.ndarray:
@@ -130,14 +132,17 @@ def _without_row_names(
     return used
 
 
-def _find_target(names: list[str], used: list[int], options: Options, notes: list[str]) -> int:
+def _find_target(names: list[str], used: list[int], options: Options) -> int:
     if options.target is None:
         if not used:
             raise ValueError(f"{options.spell('drop')} leaves no column.")
         rivals = [names[j] for j in used[:-1] if _cells.key(names[j]) in _LABEL_NAMES]
         if rivals and _cells.key(names[used[-1]]) not in _LABEL_NAMES:
-            see = options.spell("target")
-            notes.append(Guess(f"The label is the last column, not {rivals[0]!r} (see {see})."))
+            first, last = (options.spell("target", name) for name in (rivals[0], names[used[-1]]))
+            raise ValueError(
+                f"The label may be the column called {rivals[0]!r}, or the last one, "
+                f"{names[used[-1]]!r}. Pass {first} or {last}."
+            )
         return used[-1]
     found = find_columns(options, "target", names)
     if len(found) != 1 or found[0] not in used:

@@ -17,6 +17,7 @@ from jax.typing import ArrayLike
 from jaxerm._core.arithmetic import as_float, divide, scaled
 from jaxerm._core.checks import finite, label_requirement
 from jaxerm._core.module import Module, Requirement
+from jaxerm._core.namespace import xp
 from jaxerm._core.roots import FAR, nearest_minimizer
 
 Lines = Sequence[tuple[Any, Any]]
@@ -48,8 +49,9 @@ class Loss(Module):
     quadratic: ClassVar[bool] = False
     """Whether the curvature is constant, so that one Gram matrix is every member's Hessian."""
 
-    link: ClassVar[str | None] = None
-    """How `Fit.predict` reads scores: "identity", "log", "logit", "softmax", or None for signs."""
+    link: ClassVar[str] = "identity"
+    """How `Fit.predict` reads scores: "identity" or "log" for a regression, and "sign", "logit" or
+    "softmax" for classes."""
 
     def lines(self) -> Lines:
         """List the (slope, offset) pairs, by rising slope, whose maximum is phi.
@@ -76,10 +78,14 @@ class Loss(Module):
         if not self.lines():
             raise NotImplementedError(f"{type(self).__name__} must define `phi` or `lines`.")
         values = [scaled(slope, u) + offset for slope, offset in self.lines()]
-        return functools.reduce(jnp.maximum, values)
+        return functools.reduce(xp.maximum, values)
 
     def phi_prime(self, u: Array) -> Array:
         """Evaluate the derivative of the profile; at a kink, a subgradient."""
+        if lines := self.lines():
+            kinks = zip(itertools.pairwise(lines), self.corners(), strict=True)
+            rises = ((b - a) * (1 + xp.sign(u - at)) / 2 for ((a, _), (b, _)), at in kinks)
+            return sum(rises, lines[0][0])
         return jax.jvp(self.phi, (u,), (jnp.ones_like(u),))[1]
 
     def phi_second(self, u: Array) -> Array:
@@ -134,9 +140,9 @@ class Loss(Module):
     def _argument(self, y: ArrayLike, score: ArrayLike) -> tuple["Loss", Any, Array]:
         """Return the profile, the sign and u."""
         score = as_float(score)
-        y = jnp.asarray(y, jnp.result_type(jnp.asarray(y), score))
+        y = xp.asarray(y, xp.result_type(xp.asarray(y), score))
         sign, shift = self.chart(y)
-        if isinstance(sign, Array):
+        if isinstance(sign, Array | np.ndarray):
             sign = sign.astype(score.dtype)
         return self._profile(y), sign, sign * score - shift
 
@@ -221,10 +227,6 @@ class Loss(Module):
     def _scores(self) -> int:
         """How many scores go with one target."""
         return 1
-
-    def _for_targets(self, y: Any) -> "Loss":
-        """Fill in any structure that the loss leaves to its targets."""
-        return self
 
     def _target_requirement(self, y: Any) -> Requirement:
         """Require valid targets, along the last axis."""
@@ -409,13 +411,14 @@ class MarginLoss(Loss):
     Any other label gives NaN.
     """
 
+    link: ClassVar[str] = "sign"
     _classifies: ClassVar[bool] = True
 
     def _target_requirement(self, y: Any) -> Requirement:
         return label_requirement(y)
 
     def chart(self, y: Array) -> tuple[Any, Any]:
-        return jnp.where((y == 1) | (y == -1), y, jnp.where(y == 0, y - 1, y * jnp.nan)), 0
+        return xp.where((y == 1) | (y == -1), y, xp.where(y == 0, y - 1, y * xp.nan)), 0
 
     def reach(self, score_bound: ArrayLike, target_bound: ArrayLike) -> Array:
         return as_float(score_bound)

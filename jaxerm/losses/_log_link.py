@@ -8,12 +8,13 @@ from jax import Array
 
 from jaxerm._core.checks import within
 from jaxerm._core.module import Requirement
+from jaxerm._core.namespace import xp
 from jaxerm.losses._base import Loss, RowwiseLoss
 from jaxerm.losses._profiles import PoissonProfile, TweedieProfile
 
 
 def _log_where_positive(y: Array) -> Array:
-    return jnp.where(y < 0, jnp.nan, jnp.log(jnp.where(y > 0, y, 1)))
+    return xp.where(y < 0, xp.nan, xp.log(xp.where(y > 0, y, 1)))
 
 
 class _LogLink(RowwiseLoss):
@@ -48,13 +49,13 @@ class Gamma(_LogLink):
     """y/μ - 1 + log(μ/y): half the deviance of amounts y > 0."""
 
     def chart(self, y: Array) -> tuple[Any, Any]:
-        return -1, -jnp.log(y)
+        return -1, -xp.log(y)
 
     def _profile(self, y: Array) -> Loss:
-        return PoissonProfile(jnp.ones_like(y))
+        return PoissonProfile(xp.ones_like(y))
 
     def _information(self, profile: Loss, u: Array) -> Array:
-        return jnp.ones_like(u)
+        return xp.ones_like(u)
 
     def _target_requirement(self, y: Any) -> Requirement:
         return within("y", y, 0, ends="()")._replace(
@@ -74,11 +75,11 @@ class Tweedie(_LogLink):
         return [within("power", self.power, 1, 2, "[]")]
 
     def _profile(self, y: Array) -> Loss:
-        return TweedieProfile(y, 2 - jnp.asarray(self.power, y.dtype))
+        return TweedieProfile(y, 2 - xp.asarray(self.power, y.dtype))
 
     def _information(self, profile: Any, u: Array) -> Array:
         (size, rate), _ = profile._terms()
-        return size * jnp.exp(rate * u)
+        return size * xp.exp(rate * u)
 
     def _target_requirement(self, y: Any) -> Requirement:
         required, takes_zeros = super()._target_requirement(y), within("", self.power, 1, 2).holds

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jaxerm._core.arithmetic import as_float, divide
 from jaxerm._core.checks import within
 from jaxerm._core.module import Requirement
+from jaxerm._core.namespace import xp
 from jaxerm.losses._base import SATURATED_MARGIN, Lines, MarginLoss, Mean
 from jaxerm.losses._softmax import Misclassification
 
@@ -21,7 +22,13 @@ class Quadratic(MarginLoss):
     quadratic: ClassVar[bool] = True
 
     def phi(self, u: Array) -> Array:
-        return jnp.square(1 - u)
+        return xp.square(1 - u)
+
+    def phi_prime(self, u: Array) -> Array:
+        return 2 * (u - 1)
+
+    def phi_second(self, u: Array) -> Array:
+        return xp.full_like(u, 2)
 
     def slope_range(self) -> tuple[Any, Any]:
         return -jnp.inf, jnp.inf
@@ -32,7 +39,7 @@ class Quadratic(MarginLoss):
 
 def _decay(u: Array) -> Array:
     """Return exp(-|u|), written so that each branch has the right derivatives at 0."""
-    return jnp.exp(jnp.where(u > 0, -u, u))
+    return xp.exp(xp.where(u > 0, -u, u))
 
 
 class Logistic(MarginLoss):
@@ -42,13 +49,13 @@ class Logistic(MarginLoss):
     _dispersed: ClassVar[bool] = False
 
     def phi(self, u: Array) -> Array:
-        return jnp.where(u > 0, 0, -u) + jnp.log1p(_decay(u))
+        return xp.where(u > 0, 0, -u) + xp.log1p(_decay(u))
 
     def phi_prime(self, u: Array) -> Array:
-        return -jnp.where(u > 0, _decay(u), 1) / (1 + _decay(u))
+        return -xp.where(u > 0, _decay(u), 1) / (1 + _decay(u))
 
     def phi_second(self, u: Array) -> Array:
-        return _decay(u) / jnp.square(1 + _decay(u))
+        return _decay(u) / xp.square(1 + _decay(u))
 
     def slope_range(self) -> tuple[Any, Any]:
         return -1.0, 0.0
@@ -78,7 +85,13 @@ class SquaredHinge(MarginLoss):
     """max(1 - u, 0)²."""
 
     def phi(self, u: Array) -> Array:
-        return jnp.square(jnp.where(u >= 1, 0, 1 - u))
+        return xp.square(xp.where(u >= 1, 0, 1 - u))
+
+    def phi_prime(self, u: Array) -> Array:
+        return 2 * xp.where(u >= 1, 0, u - 1)
+
+    def phi_second(self, u: Array) -> Array:
+        return xp.where(u >= 1, 0, xp.full_like(u, 2))
 
     def slope_range(self) -> tuple[Any, Any]:
         return -jnp.inf, 0.0
@@ -91,7 +104,13 @@ class Exponential(MarginLoss):
     """exp(-u): the loss of AdaBoost."""
 
     def phi(self, u: Array) -> Array:
-        return jnp.exp(-u)
+        return xp.exp(-u)
+
+    def phi_prime(self, u: Array) -> Array:
+        return -xp.exp(-u)
+
+    def phi_second(self, u: Array) -> Array:
+        return xp.exp(-u)
 
     def slope_range(self) -> tuple[Any, Any]:
         return -jnp.inf, 0.0
@@ -102,9 +121,17 @@ class Exponential(MarginLoss):
 
 def _huber_above_zero(shortfall: Array, bend: Any) -> Array:
     """Return 0 below zero, shortfall²/2 up to `bend`, and the tangent line beyond."""
-    shortfall = jnp.where(shortfall <= 0, 0, shortfall)
-    slope = jnp.where(shortfall > bend, bend, shortfall)
+    shortfall = xp.where(shortfall <= 0, 0, shortfall)
+    slope = _huber_slope(shortfall, bend)
     return slope * (shortfall - slope / 2)
+
+
+def _huber_slope(shortfall: Array, bend: Any) -> Array:
+    return xp.where(shortfall <= 0, 0, xp.where(shortfall > bend, bend, shortfall))
+
+
+def _huber_curvature(shortfall: Array, bend: Any) -> Array:
+    return xp.where((shortfall <= 0) | (shortfall > bend), 0, xp.ones_like(shortfall))
 
 
 class ModifiedHuber(MarginLoss):
@@ -112,6 +139,12 @@ class ModifiedHuber(MarginLoss):
 
     def phi(self, u: Array) -> Array:
         return 2 * _huber_above_zero(1 - u, 2)
+
+    def phi_prime(self, u: Array) -> Array:
+        return -2 * _huber_slope(1 - u, 2)
+
+    def phi_second(self, u: Array) -> Array:
+        return 2 * _huber_curvature(1 - u, 2)
 
     def slope_range(self) -> tuple[Any, Any]:
         return -4.0, 0.0
@@ -130,6 +163,12 @@ class SmoothedHinge(MarginLoss):
 
     def phi(self, u: Array) -> Array:
         return _huber_above_zero(1 - u, self.gamma) / self.gamma
+
+    def phi_prime(self, u: Array) -> Array:
+        return -_huber_slope(1 - u, self.gamma) / self.gamma
+
+    def phi_second(self, u: Array) -> Array:
+        return _huber_curvature(1 - u, self.gamma) / self.gamma
 
     def slope_range(self) -> tuple[Any, Any]:
         return -1.0, 0.0
@@ -175,14 +214,14 @@ class ZeroOne(_Step):
     """
 
     def phi(self, u: Array) -> Array:
-        return jnp.heaviside(-u, 0).astype(u.dtype)
+        return xp.heaviside(-u, 0).astype(u.dtype)
 
     def phi_prime(self, u: Array) -> Array:
         return 0 * u
 
     def __call__(self, y: ArrayLike, score: ArrayLike) -> Array:
         _, sign, u = self._argument(y, score)
-        return jnp.where(u == 0, (1 - sign) / 2, self.phi(u))
+        return xp.where(u == 0, (1 - sign) / 2, self.phi(u))
 
     def _for_classes(self, count: int) -> Misclassification:
         return Misclassification(count)
@@ -202,7 +241,7 @@ class Ramp(_Step):
         return [within("gamma", self.gamma, 0, ends="()")]
 
     def phi(self, u: Array) -> Array:
-        return jnp.clip(1 - u / self.gamma, 0, 1)
+        return xp.clip(1 - u / self.gamma, 0, 1)
 
     def lipschitz(
         self, score_bound: ArrayLike = jnp.inf, target_bound: ArrayLike = jnp.inf

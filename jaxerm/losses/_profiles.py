@@ -13,29 +13,33 @@ from jax import Array
 
 from jaxerm._core.arithmetic import divide, epsilon, norm
 from jaxerm._core.control import loop
+from jaxerm._core.namespace import numpy_version, xp
 from jaxerm.losses._base import SATURATED_MARGIN, Loss, Mean
 
 _MOST_NEWTON_STEPS = 50
 
 
-@jax.jit
 def _series(t: Array) -> Array:
     """Return (eᵗ - 1 - t)/t² where |t| < 1, and anything finite elsewhere."""
-    t, total = jnp.where(jnp.abs(t) < 1, t, 0), jnp.zeros_like(t)
-    for k in range(11 if t.dtype == jnp.float32 else 19, 1, -1):
+    t, total = xp.where(xp.abs(t) < 1, t, 0), xp.zeros_like(t)
+    for k in range(11 if t.dtype == xp.float32 else 19, 1, -1):
         total = total * t + 1 / math.factorial(k)
     return total
 
 
+# Under `jit` the series is traced once for each shape.
+_series = numpy_version(_series)(jax.jit(_series))
+
+
 def _remainder(t: Array) -> Array:
     """Return eᵗ - 1 - t."""
-    return jnp.where(jnp.abs(t) < 1, t * t * _series(t), jnp.exp(t) - 1 - t)
+    return xp.where(xp.abs(t) < 1, t * t * _series(t), xp.exp(t) - 1 - t)
 
 
 def _remainder_over(rate: Any, u: Array) -> Array:
     """Return (exp(rate u) - 1 - rate u)/rate, which is zero at a rate of zero."""
     t = rate * u
-    return jnp.where(jnp.abs(t) < 1, t * u * _series(t), divide(jnp.exp(t) - 1 - t, rate))
+    return xp.where(xp.abs(t) < 1, t * u * _series(t), divide(xp.exp(t) - 1 - t, rate))
 
 
 def _log_mean(mean: Mean, factors: Array, exponents: Array, used: Any) -> Array:
@@ -79,14 +83,14 @@ class PoissonProfile(_LogLinkProfile):
 
     def phi(self, u: Array) -> Array:
         # The last term is zero, but its derivative in y is not.
-        return jnp.where(self.y > 0, self.y * _remainder(u), jnp.exp(u) - self.y * u)
+        return xp.where(self.y > 0, self.y * _remainder(u), xp.exp(u) - self.y * u)
 
     def phi_prime(self, u: Array) -> Array:
-        rise = jnp.where(jnp.abs(u) < 1, u + u * u * _series(u), jnp.exp(u) - 1)
-        return jnp.where(self.y > 0, self.y * rise, jnp.exp(u) - self.y)
+        rise = xp.where(xp.abs(u) < 1, u + u * u * _series(u), xp.exp(u) - 1)
+        return xp.where(self.y > 0, self.y * rise, xp.exp(u) - self.y)
 
     def phi_second(self, u: Array) -> Array:
-        return jnp.where(self.y > 0, self.y, 1) * jnp.exp(u)
+        return xp.where(self.y > 0, self.y, 1) * xp.exp(u)
 
     def slope_range(self) -> tuple[Any, Any]:
         return -self.y, jnp.inf
@@ -115,20 +119,25 @@ class TweedieProfile(_LogLinkProfile):
     a: Array
 
     def _terms(self) -> tuple[tuple[Any, Any], tuple[Any, Any]]:
-        size = jnp.where(self.y > 0, self.y, 1) ** self.a
-        return (size, self.a), (jnp.where(self.y > 0, size, self.y), 1 - self.a)
+        size = xp.where(self.y > 0, self.y, 1) ** self.a
+        return (size, self.a), (xp.where(self.y > 0, size, self.y), 1 - self.a)
 
     def phi(self, u: Array) -> Array:
         (A, a), (B, b) = self._terms()
-        falling = _remainder_over(b, jnp.where(self.y > 0, -u, jnp.minimum(-u, SATURATED_MARGIN)))
+        falling = _remainder_over(b, xp.where(self.y > 0, -u, xp.minimum(-u, SATURATED_MARGIN)))
         positive = A * _remainder_over(a, u)
-        return jnp.where(self.y > 0, positive, divide(jnp.exp(a * u), a) - B * u) + B * falling
+        return xp.where(self.y > 0, positive, divide(xp.exp(a * u), a) - B * u) + B * falling
 
     def phi_prime(self, u: Array) -> Array:
         (A, a), (B, b) = self._terms()
-        rising = A * jnp.where(self.y > 0, jnp.expm1(a * u), jnp.exp(a * u))
-        inside = jnp.where(self.y > 0, u, jnp.maximum(u, -SATURATED_MARGIN))
-        return rising - B * (jnp.expm1(-b * inside) + (self.y == 0))
+        rising = A * xp.where(self.y > 0, xp.expm1(a * u), xp.exp(a * u))
+        inside = xp.where(self.y > 0, u, xp.maximum(u, -SATURATED_MARGIN))
+        return rising - B * (xp.expm1(-b * inside) + (self.y == 0))
+
+    def phi_second(self, u: Array) -> Array:
+        (A, a), (B, b) = self._terms()
+        inside = xp.where(self.y > 0, u, xp.maximum(u, -SATURATED_MARGIN))
+        return A * a * xp.exp(a * u) + B * b * xp.exp(-b * inside)
 
     def slope_range(self) -> tuple[Any, Any]:
         (A, a), (B, b) = self._terms()

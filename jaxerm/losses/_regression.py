@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxerm._core.checks import within
 from jaxerm._core.module import Requirement
+from jaxerm._core.namespace import xp
 from jaxerm.losses._base import Lines, RegressionLoss
 
 
@@ -22,6 +23,9 @@ class Square(RegressionLoss):
 
     def phi_prime(self, u: Array) -> Array:
         return u
+
+    def phi_second(self, u: Array) -> Array:
+        return xp.ones_like(u)
 
     def slope_range(self) -> tuple[Any, Any]:
         return -jnp.inf, jnp.inf
@@ -50,7 +54,10 @@ class Huber(RegressionLoss):
         return slope * (u - slope / 2)
 
     def phi_prime(self, u: Array) -> Array:
-        return jnp.where(jnp.abs(u) > self.delta, jnp.sign(u) * self.delta, u)
+        return xp.where(xp.abs(u) > self.delta, xp.sign(u) * self.delta, u)
+
+    def phi_second(self, u: Array) -> Array:
+        return xp.where(xp.abs(u) > self.delta, 0, xp.ones_like(u))
 
     def slope_range(self) -> tuple[Any, Any]:
         return -self.delta, self.delta

@@ -35,8 +35,6 @@ class ScoreLoss(RowwiseLoss):
     0.0
     """
 
-    link: ClassVar[str] = "identity"
-
     def value(self, y: Array, score: Array) -> Array:
         """Evaluate the loss, elementwise."""
         raise NotImplementedError(f"{type(self).__name__} must define `value`.")

@@ -6,38 +6,38 @@ from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from jaxerm._core.arithmetic import as_float, divide, epsilon, matmul
 from jaxerm._core.checks import as_count, is_traced, namespace
 from jaxerm._core.module import Requirement, static
+from jaxerm._core.namespace import stop_gradient, xp
 from jaxerm._runtime.fusion import folded, fusion_barrier
 from jaxerm._runtime.linalg import inverse_cholesky
 from jaxerm.losses._base import Loss, Mean, RowwiseLoss
 from jaxerm.losses._profiles import PoissonProfile
 
-_MOST_UNSEEN = 1024
-"""A label beyond both this and the number of rows is taken for a code, not for a class's number."""
 _LONGEST_TILT = 1 / 4
 """Tilts up to this size keep every probability positive."""
 
 
 def log_probabilities(scores: Array, axis: int) -> Array:
     """Normalise scores, so that a probability near 1 keeps the digits of its distance from 1."""
-    below = scores - lax.stop_gradient(scores.max(axis, keepdims=True))
-    top = lax.stop_gradient(below) == 0
+    below = scores - stop_gradient(scores.max(axis, keepdims=True))
+    top = stop_gradient(below) == 0
     # At the top, this polynomial is exp(below) - 1 to third order.
-    others = jnp.where(top, below * (1 + below * (1 / 2 + below / 6)), jnp.exp(below))
+    others = xp.where(top, below * (1 + below * (1 / 2 + below / 6)), xp.exp(below))
     ties = top.astype(scores.dtype).sum(axis, keepdims=True) - 1
-    return below - jnp.log1p(others.sum(axis, keepdims=True) + ties)
+    return below - xp.log1p(others.sum(axis, keepdims=True) + ties)
 
 
 class Softmax(RowwiseLoss):
     """log Σₖ exp(scoreₖ) - score_y, for labels y from 0 to K - 1 and scores of shape (..., K).
 
     Attributes:
-        classes: K. A fit takes it from the largest label, unless the labels are traced.
+        classes: K, which declares the labels 0 to K - 1. Without it, a fit's classes are the labels
+            that occur, whether numbers or text, and those cannot be traced.
 
     >>> round(float(je.losses.Softmax()(2, jnp.zeros(4))), 4)
     1.3863
@@ -58,17 +58,17 @@ class Softmax(RowwiseLoss):
     def __call__(self, y: ArrayLike, score: ArrayLike) -> Array:
         """Evaluate the loss of each row. A label out of range gives NaN."""
         labels, logs = self._read(y, score)
-        return jnp.where(labels.any(-1), -jnp.where(labels, logs, 0).sum(-1), jnp.nan)
+        return xp.where(labels.any(-1), -xp.where(labels, logs, 0).sum(-1), xp.nan)
 
     def derivative(self, y: ArrayLike, score: ArrayLike) -> Array:
         """Return the gradient in the scores: the probabilities less the one-hot label."""
         labels, logs = self._read(y, score)
-        return jnp.where(labels, jnp.expm1(logs), jnp.exp(logs))
+        return xp.where(labels, xp.expm1(logs), xp.exp(logs))
 
     def curvature(self, y: ArrayLike, score: ArrayLike) -> Array:
         """Return the Hessian in the scores, diag(p) - ppᵀ, of shape (..., K, K)."""
-        p = jnp.exp(self._read(y, score)[1])[..., None]
-        return p * (jnp.eye(p.shape[-2], dtype=p.dtype) - p.swapaxes(-1, -2))
+        p = xp.exp(self._read(y, score)[1])[..., None]
+        return p * (xp.eye(p.shape[-2], dtype=p.dtype) - p.swapaxes(-1, -2))
 
     def conjugate(self, y: ArrayLike, slope: ArrayLike) -> Array:
         """Return Σ p log p for p = slope + the one-hot label, and +inf off the simplex."""
@@ -102,7 +102,7 @@ class Softmax(RowwiseLoss):
                 f"Softmax needs scores whose last axis has one for each of the "
                 f"{self.classes or 'K'} classes, but they have shape {score.shape}."
             )
-        labels = jnp.asarray(y, score.dtype)[..., None] == np.arange(score.shape[-1], dtype="f4")
+        labels = xp.asarray(y, score.dtype)[..., None] == np.arange(score.shape[-1], dtype="f4")
         return labels, log_probabilities(score, -1)
 
     @property
@@ -118,27 +118,11 @@ class Softmax(RowwiseLoss):
     def _at_zero(self, target_bound: Array) -> Array:
         return jnp.full_like(target_bound, math.log(self._scores))
 
-    def _for_targets(self, y: Any) -> "Softmax":
-        if self.classes is not None:
-            return self.replace(classes=as_count("classes", self.classes, 2))
-        if is_traced(y):
-            raise ValueError(
-                "Traced labels do not tell the number of classes. Pass "
-                "jaxerm.losses.Softmax(classes=K)."
-            )
-        largest = np.max(y := np.asarray(y), where=np.isfinite(y), initial=1)
-        if largest >= max(y.shape[-1], _MOST_UNSEEN):
-            raise ValueError(
-                f"y must number the classes from 0 to K - 1, but it holds {largest:g} in only "
-                f"{y.shape[-1]} rows. numpy.unique's return_inverse gives such numbers."
-            )
-        return self.replace(classes=int(largest) + 1)
-
     def _target_requirement(self, y: Any) -> Requirement:
         values, end = y if is_traced(y) else np.asarray(y), self.classes or np.inf
         holds = (values >= 0) & (values < end) & (namespace(y).floor(values) == values)
         wanted = f"whole numbers from 0 to {end - 1 if self.classes else 'K - 1'} for Softmax"
-        return Requirement("y", y, holds, f"{wanted} (numpy.unique's return_inverse gives such)")
+        return Requirement("y", y, holds, wanted)
 
     def _profile(self, y: Array) -> Loss:
         return SoftmaxProfile((y == np.arange(self._scores, dtype="f4")[:, None]).astype(y.dtype))
@@ -151,8 +135,8 @@ class Misclassification(Softmax):
     trainable: ClassVar[bool] = False
 
     def __call__(self, y: ArrayLike, score: ArrayLike) -> Array:
-        wrong = lax.argmax(score := as_float(score), score.ndim - 1, jnp.int32) != jnp.int32(y)
-        return jnp.where(jnp.isnan(score).any(-1), jnp.nan, wrong.astype(score.dtype))
+        wrong = (score := as_float(score)).argmax(-1) != xp.asarray(y).astype(np.int32)
+        return xp.where(xp.isnan(score).any(-1), xp.nan, wrong.astype(score.dtype))
 
 
 class SoftmaxProfile(PoissonProfile):

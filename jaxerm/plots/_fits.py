@@ -126,8 +126,8 @@ def _strength_axes(
     ax: "Axes | None", regularizer: Regularizer, size: int
 ) -> tuple["Axes", np.ndarray]:
     """Put the number that a sweep varies on the horizontal axis."""
-    numbers = jax.tree.leaves(regularizer.map_numbers(np.asarray))
-    swept = [number for number in numbers if number.shape == (size,)]
+    numbers = jax.tree.leaves(regularizer._unweighted().map_numbers(np.asarray))
+    swept = [number.ravel() for number in numbers if number.shape in [(size,), (size, 1)]]
     if not swept:
         raise ValueError(
             f"regularizer must be the one that was swept, with {size} strengths along one axis, "

@@ -54,9 +54,9 @@ def study(
         colors: Other colours for them.
     """
     studies = list(result) if isinstance(result, Sequence) else [result]
-    if len({study.proposition for study in studies}) != 1:
+    if len({study.in_ball for study in studies}) != 1:
         raise ValueError("result must hold studies in a ball, or with a penalty, and not both.")
-    name, curves = _curves(studies[0].proposition == 4, zero_one)
+    name, curves = _curves(studies[0].in_ball, zero_one)
     for option, keys in {"show": show, "labels": labels, "colors": colors}.items():
         if unknown := sorted(set(keys or ()) - {*_curves(True, False)[1], "band"}):
             raise ValueError(f"{option} has {unknown[0]!r}, which is none of {', '.join(curves)}.")
@@ -140,7 +140,7 @@ def _abscissa(
     studies: list[Any], against: str | None
 ) -> tuple[str, np.ndarray, dict[str, np.ndarray]]:
     """Choose what to draw against, and sort the points into curves by all else that varies."""
-    names = ["n", "D" if studies[0].proposition == 4 else "lam", "d"]
+    names = ["n", "D" if studies[0].in_ball else "lam", "d"]
     values = {name: _values(studies, _AXES[name][0]) for name in names}
     varying = [name for name in names if np.ptp(values[name]) > 0]
     against = against or [*varying, "n"][0]

@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 from jaxerm._core.arithmetic import as_float, divide, norm, soft_threshold, times
 from jaxerm._core.checks import within
 from jaxerm._core.module import Requirement, static
+from jaxerm._core.namespace import xp
 from jaxerm._core.roots import bisect, falling_root
 from jaxerm.regularizers._base import Regularizer
 from jaxerm.regularizers._projections import project_lp, shrink_into
@@ -45,7 +46,7 @@ class Ball(Regularizer):
         return times(radius, norm(v, math.inf if p == 1 else 1 / (1 - 1 / p)))
 
     def penalty(self, theta: Array) -> Array:
-        return jnp.zeros(theta.shape[:-1], theta.dtype)
+        return xp.zeros(theta.shape[:-1], theta.dtype)
 
     def prox(self, v: Array, step: ArrayLike) -> Array:
         return self.project(v)

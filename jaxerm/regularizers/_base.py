@@ -24,7 +24,7 @@ class Regularizer(Module):
     _semismooth: ClassVar[bool] = False
     """Whether, with no `terms`, its model still gives Newton's method all that it needs."""
     _unbatched: ClassVar[tuple[str, ...]] = ()
-    """The numbers that have a shape of their own, and never a batch axis."""
+    """The fields that hold one vector, such as weights by feature, where others hold one number."""
 
     def terms(self) -> Terms:
         """Spell the regularizer out. Without this it is fitted by `ProjectedGradient`."""
@@ -72,6 +72,10 @@ class Regularizer(Module):
         factor = jnp.minimum(*(self.fenchel_gap(theta, end)[1] for end in ends))
         return jnp.add(*(self.fenchel_gap(theta, factor * end)[0] for end in ends)), factor
 
+    def _at_ones(self, ones: Array) -> Array:
+        """Return the penalty of a θ whose entries are all 1."""
+        return self.penalty(ones)
+
     def _scaled(self, factor: Any) -> Self:
         """Return the regularizer times a positive factor."""
         raise ValueError(f"This call needs a built-in regularizer, not {type(self).__name__}.")
@@ -82,6 +86,25 @@ class Regularizer(Module):
 
     def _aligned(self, names: Any) -> Self:
         """Put labelled structure in the order of these features. Strengths are not its concern."""
+        return self
+
+    def _weight_fields(self) -> dict[str, Any]:
+        """Return the fields that `_unweighted` drops, by name."""
+        return {name: getattr(self, name) for name in self._unbatched}
+
+    def _unweighted(self) -> Self:
+        """Drop any weights, which leaves the kind of regularizer."""
+        return self.replace(**dict.fromkeys(self._unbatched))
+
+    def _held(self) -> Any:
+        """Mark the features that an infinite weight holds at zero; None if there are no weights."""
+        return None
+
+    def _finite(self) -> Self:
+        """Multiply any weights into the strengths, with 1 as the strength of a held feature.
+
+        A fit zeroes those features' columns, so any positive strength keeps them at zero.
+        """
         return self
 
     def _check_shapes(self, d: int) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxerm._core.arithmetic import divide, safe_sqrt
+from jaxerm._core.arithmetic import divide, safe_sqrt, times
 from jaxerm._core.checks import is_traced, namespace, within
 from jaxerm._core.module import Requirement, static
 from jaxerm._core.names import Names, by_name, is_pandas, names_of, numbered
@@ -55,8 +55,8 @@ class GroupL1Penalty(Regularizer):
     Attributes:
         lam: The strength, a scalar.
         groups: A label for each feature. By default each feature is a group. New ones recompile.
-        weights: One for each group, in the order of the sorted labels; by default 1. A weight of 0
-            leaves its group free. They have no batch axis.
+        weights: One for each group, in the order of the sorted labels or as a Series by label; by
+            default 1. A weight of 0 leaves its group free, and a weight of inf holds it at zero.
 
     >>> float(je.GroupL1Penalty(2.0, ["a", "a", "b"]).penalty(jnp.array([3.0, 4.0, -1.0])))
     12.0
@@ -73,13 +73,20 @@ class GroupL1Penalty(Regularizer):
     def __post_init__(self) -> None:
         if self.groups is not None and not isinstance(self.groups, Groups):
             object.__setattr__(self, "groups", Groups(self.groups))
+        if self.groups is not None and is_pandas(self.weights):
+            ordered = by_name(self.weights, self.groups.distinct, "weights", "groups", "groups")
+            object.__setattr__(self, "weights", ordered.to_numpy())
 
     def requirements(self) -> Iterable[Requirement]:
-        weights = [] if self.weights is None else [within("the groups' weights", self.weights, 0)]
-        return [within("lam", self.lam, 0), *weights]
+        if self.weights is None:
+            return [within("lam", self.lam, 0)]
+        return [
+            within("lam", self.lam, 0),
+            within("the groups' weights", self.weights, 0, ends="[]"),
+        ]
 
     def penalty(self, theta: Array) -> Array:
-        return jnp.sum(self._strengths * self._norms(theta), -1)
+        return jnp.sum(times(self._strengths, self._norms(theta)), -1)
 
     def prox(self, v: Array, step: ArrayLike) -> Array:
         """Shrink each group. A vector of steps must be constant within the groups."""
@@ -93,16 +100,17 @@ class GroupL1Penalty(Regularizer):
         return self._worst_gap(theta, v, jnp.zeros_like(v))
 
     def unrestrained(self) -> Any:
-        if self.weights is None:
-            return self.lam == 0
-        lam = namespace(self.lam).asarray(self.lam)[..., None]
-        return self._each(lam * self.weights == 0)
+        return self.lam == 0 if self.weights is None else self._each(self._strengths == 0)
 
     def _worst_gap(self, theta: Array, v: Array, error: Array) -> tuple[Array, Array]:
         reach, strengths = self._norms(jnp.abs(v) + error), self._strengths
         factor = jnp.min(jnp.where(reach <= strengths, 1, divide(strengths, reach)))
         worth = jnp.sum(v * theta - error * jnp.abs(theta))
         return self.penalty(theta) - factor * worth, factor
+
+    def _at_ones(self, ones: Array) -> Array:
+        lengths = np.sqrt(np.bincount(self._index(len(ones))), dtype=ones.dtype)
+        return (self._strengths * lengths).sum(-1)
 
     def _scaled(self, factor: Any) -> Self:
         return self.replace(lam=factor * self.lam)
@@ -111,10 +119,19 @@ class GroupL1Penalty(Regularizer):
         return _GroupModel(self, like)
 
     def _aligned(self, names: Names | None) -> Self:
-        labels = self.groups and np.asarray(by_name(self.groups.labels, names, "groups"))
-        wanted = self.groups.distinct if self.groups else names
-        weights = by_name(self.weights, wanted, "the groups' weights", "groups")
-        return self.replace(groups=labels, weights=weights)
+        if self.groups is None:
+            return self.replace(weights=by_name(self.weights, names, "the groups' weights"))
+        return self.replace(groups=np.asarray(by_name(self.groups.labels, names, "groups")))
+
+    def _held(self) -> Any:
+        xp = namespace(self.weights)
+        return None if self.weights is None else self._each(xp.asarray(self.weights) == np.inf)
+
+    def _finite(self) -> Self:
+        if self.weights is None:
+            return self
+        strengths = jnp.where(jnp.isinf(self._strengths), 1, self._strengths)
+        return self.replace(lam=jnp.ones_like(self.lam), weights=strengths)
 
     def _check_shapes(self, d: int) -> None:
         if self.groups is not None and len(self.groups.index) != d:
@@ -123,7 +140,7 @@ class GroupL1Penalty(Regularizer):
                 f"{len(self.groups.index)}."
             )
         count = d if self.groups is None else len(self.groups.distinct)
-        if self.weights is not None and np.shape(self.weights) != (count,):
+        if self.weights is not None and np.shape(self.weights)[-1:] != (count,):
             raise ValueError(
                 f"The groups' weights must be an array or a Series of shape ({count},), one for "
                 f"each group, but have shape {np.shape(self.weights)}."
@@ -156,7 +173,11 @@ class GroupL1Penalty(Regularizer):
 
     @property
     def _strengths(self) -> Any:
-        return self.lam if self.weights is None else self.lam * jnp.asarray(self.weights)
+        if self.weights is None:
+            return self.lam
+        xp = namespace((self.lam, self.weights))
+        held = xp.asarray(self.weights) == np.inf
+        return xp.where(held, np.inf, xp.asarray(self.lam) * xp.where(held, 1, self.weights))
 
     def _restricted(self, chosen: Array) -> Regularizer:
         """Number each group by the first of its features that is chosen."""

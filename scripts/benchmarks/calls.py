@@ -40,14 +40,14 @@ def w4_ball() -> Call:
     return batch("logistic", je.L2Ball, radius)
 
 
-def w6() -> Call:
-    @jax.jit
+def w6(compiled: bool = True) -> Call:
     def both(key: jax.Array, X: jax.Array) -> list:
         classes = [je.classes.Linear(ball(1.0)) for ball in (je.L2Ball, je.L1Ball)]
         estimates = [je.rademacher(key, linear, X, draws=DRAWS) for linear in classes]
         return [(estimate.value, estimate.stderr) for estimate in estimates]
 
-    return functools.partial(both, jax.random.key(0), jnp.asarray(synthetic(100_000, 100)[0]))
+    call = jax.jit(both) if compiled else both
+    return functools.partial(call, jax.random.key(0), jnp.asarray(synthetic(100_000, 100)[0]))
 
 
 def w8() -> Call:

@@ -45,6 +45,12 @@ def counts(n: int, d: int, count: int) -> tuple[np.ndarray, np.ndarray]:
     return X, np.ascontiguousarray(rng.poisson(np.exp(_scores(X, count, 0.5, rng))).T, "f4")
 
 
+def heavy_tails(n: int, d: int) -> tuple[np.ndarray, np.ndarray]:
+    """Draw a target with a signal of 1, and Student's noise with 3 degrees of freedom."""
+    X, rng = synthetic(n, d)[0], np.random.default_rng(1)
+    return X, np.float32(_scores(X, 1, 1, rng)[:, 0] + rng.standard_t(3, n))
+
+
 def wide(n: int, d: int) -> tuple[np.ndarray, np.ndarray]:
     """Draw columns that correlate 0.48 with their neighbours, 20 coefficients of 1, and noise."""
     rng, correlation = np.random.default_rng(0), 0.48

@@ -61,19 +61,34 @@ def f1(settings: Settings) -> Iterator[Row]:
         ("bootstrap", (500, 30), LAM, f"bootstrap({keyed})"),
         ("ERMClassifier", (500, 30), LAM, "ERMClassifier(lam=float(lam)).fit(X, y).coef_"),
         ("hinge fit", (500, 30), LAM, f"fit({problem.replace('logistic', 'hinge')})"),
+        ("standard_errors", (500, 30), LAM, f"standard_errors({problem})"),
+        ("fit, predict and risk", (500, 30), LAM, f"used(fit({problem}))"),
+        ("sweep, predict and risk", (2000, 50), few, f"used(sweep({problem}))"),
+        ("cross_validate, predict and risk", (2000, 50), few, f"used(cross_validate({keyed}).fit)"),
     ):
         workload = f"first {call} on {'×'.join(map(str, shape))}, {np.size(lam)} λ"
         imports = f"from jaxerm import L2Penalty, {call.partition('(')[0]}"
         if label == "ERMClassifier":
             imports = "from jaxerm.estimators import ERMClassifier"
+        if call.startswith("used"):
+            imports = user_scripts.PREDICT_AND_RISK
         blanks = {"imports": imports, "call": call}
         yield _one_call(settings, f"F1 {label}", workload, _arrays(shape, lam), **blanks)
 
 
 def _against_sklearn(
-    settings: Settings, name: str, workload: str, arrays: dict, call: str, intercept: bool
+    settings: Settings,
+    name: str,
+    workload: str,
+    arrays: dict,
+    call: str,
+    intercept: bool,
+    again: int = 0,
 ) -> Row:
-    """Time whole scripts. scikit-learn has its loosest accurate tolerance and its best threads."""
+    """Time whole scripts, or the median of their fit when it is made `again` so many times.
+
+    scikit-learn has its loosest accurate tolerance and its best threads.
+    """
     X, y = references.with_ones(arrays["X"]), arrays["y"]
     lams = np.outer(arrays["lam"], np.arange(X.shape[1]) < X.shape[1] - 1)
     columns = slice(None if intercept else -1)
@@ -82,7 +97,9 @@ def _against_sklearn(
 
     def run(script: str, checkout: Path, **variables: str) -> tuple[float, float]:
         with sandbox(checkout, arrays, **variables) as box:
-            seconds, _ = box.run("-c", script)
+            timer = user_scripts.AGAIN.format(times=again) if again else ""
+            seconds, printed = box.run("-c", script + timer)
+            seconds = float(printed) if again else seconds
             theta = np.load(box.folder / "theta.npy")
         return seconds, np.max(references.logistic_objective(X, y, lams, theta) - optimum)
 
@@ -126,13 +143,18 @@ def f4(settings: Settings) -> Iterator[Row]:
 
 
 def f5(settings: Settings) -> Iterator[Row]:
-    for name, loss in ("F5", "square"), ("F5 logistic", "logistic"):
-        size = f'(fit_batch(X, y, "{loss}", L2Penalty(lam)).theta ** 2).sum()'
+    for name, loss, penalty in (
+        ("F5", "square", "L2Penalty"),
+        ("F5 logistic", "logistic", "L2Penalty"),
+        ("F5 logistic ℓ1", "logistic", "L1Penalty"),
+        ("F5 hinge", "hinge", "L2Penalty"),
+    ):
+        size = f'(fit_batch(X, y, "{loss}", {penalty}(lam)).theta ** 2).sum()'
         blanks = {
-            "imports": "from jaxerm import L2Penalty, fit_batch",
+            "imports": f"from jaxerm import {penalty}, fit_batch",
             "call": f"jax.jit(jax.grad(lambda X: {size}))(X)",
         }
-        workload = f"first jit(grad) in X through 40 {loss} fits of 25×64"
+        workload = f"first jit(grad) in X through 40 {loss} fits of 25×64 under {penalty}"
         yield _one_call(settings, name, workload, _arrays((40, 25, 64), LAM), **blanks)
 
 
@@ -153,4 +175,9 @@ def f6(settings: Settings) -> Iterator[Row]:
     yield _row("F6", workload, medians, notes=notes)
 
 
-ALL = {f.__name__.upper(): f for f in (f1, f2, f3, f4, f5, f6)}
+def f7(settings: Settings) -> Iterator[Row]:
+    workload = "a repeated eager fit of 200×10 with an intercept"
+    yield _against_sklearn(settings, "F7", workload, _arrays((200, 10), LAM), "fit", True, 200)
+
+
+ALL = {f.__name__.upper(): f for f in (f1, f2, f3, f4, f5, f6, f7)}

@@ -17,7 +17,9 @@ STATEMENTS = {
     "liblinear": "import sklearn.svm",
     "cvxpy": "import cvxpy",
     "NumPy": "import numpy",
+    "HiGHS": "import scipy.optimize",
     **{name: f"import {name}" for name in ("adelie", "celer", "glum", "skglm")},
+    **{name: f"import {name.lower()}" for name in ("Moreau", "ReHLine")},
     "himalaya": "import himalaya.ridge",
 }
 """By the word that stands for the library in a row's `peer`."""

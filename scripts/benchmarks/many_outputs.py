@@ -1,4 +1,4 @@
-"""W10 to W12: many classes, many targets and counts, each with its peers."""
+"""W10 to W12 and W15: many classes, targets, counts and quantiles, each with its peers."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -13,20 +13,27 @@ from sklearn.datasets import load_digits, load_svmlight_file
 from sklearn.model_selection import PredefinedSplit
 
 import jaxerm as je
-from benchmarks import data, peers
+from benchmarks import data, peers, references
 from benchmarks.method import Peer, Row, fastest, measure
 
-_LIMIT = 1e-6
+_LIMIT, _KINKED_LIMIT = 1e-6, 5e-5
 
 
 def _grid(length: int) -> np.ndarray:
     return np.logspace(0, -5, length, dtype="f4")
 
 
-def _row(name: str, workload: str, call: Callable, error: Callable, rivals: Iterator[Peer]) -> Row:
+def _row(
+    name: str,
+    workload: str,
+    call: Callable,
+    error: Callable,
+    rivals: Iterator[Peer],
+    limit: float = _LIMIT,
+) -> Row:
     fit, first_call, seconds = measure(call)
     try:
-        against = fastest(rivals, error, _LIMIT)
+        against = fastest(rivals, error, limit)
     except ImportError as missing:
         against = {"peer": f"skipped: {missing}"}
     notes = {"mean steps": float(fit.steps.mean()), "converged": bool(fit.converged.all())}
@@ -125,4 +132,20 @@ def w12(files: list[Path]) -> Iterator[Row]:
     yield _row("W12", "Poisson elastic net, 10,000×50, 50 targets, 8 λ", call, error, rivals())
 
 
-ALL = {f.__name__.upper(): f for f in (w10, w11, w12)}
+def w15(files: list[Path]) -> Iterator[Row]:
+    (X, y), levels, lam = data.heavy_tails(20_000, 50), np.float32(np.arange(1, 20) / 20), 1e-4
+    X = np.float32(references.with_ones(X[:, 1:]))  # Quantiles differ by a constant.
+
+    def objective(theta: np.ndarray) -> np.ndarray:
+        residuals = theta @ X.T.astype(float) - y
+        losses = np.maximum(residuals, 0) - levels[:, None] * residuals
+        return losses.mean(1) + lam * np.square(theta).sum(1) / 2
+
+    problem = y, je.losses.Pinball(levels), je.L2Penalty(lam)
+    error = _error_above(objective, lambda: je.sweep(X.astype(float), *problem))
+    call = functools.partial(je.sweep, jnp.asarray(X), *problem)
+    rivals = peers.rehline_quantiles(X, y, levels, lam)
+    yield _row("W15", "19 quantiles, 20,000×50", call, error, rivals, _KINKED_LIMIT)
+
+
+ALL = {f.__name__.upper(): f for f in (w10, w11, w12, w15)}

@@ -13,6 +13,8 @@ from threadpoolctl import threadpool_limits
 
 TOLERANCES = (1e-1, 3e-2, 1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 3e-6, 1e-6, 1e-7, 1e-8)
 UNCHECKED = {"assume_finite": True, "skip_parameter_validation": True}
+SPIN = 0.5
+"""Seconds to wait before timing. OpenBLAS's idle threads keep the cores busy for less than this."""
 
 
 @dataclass
@@ -54,6 +56,7 @@ def once(function: Callable[[], Any]) -> tuple[Any, float]:
 def measure(function: Callable[[], Any], runs: int = 7) -> Timing:
     """Time a first call, compilation included, and then the median of further calls."""
     jax.clear_caches()
+    time.sleep(SPIN)
     result, first_call = once(function)
     return Timing(result, first_call, float(np.median([once(function)[1] for _ in range(runs)])))
 
@@ -89,6 +92,7 @@ def fastest(peers: Iterable[Peer], error: Callable[[np.ndarray], float], limit: 
         medians = {}
         for threads in peer.threads:
             label = "one thread" if threads else "all threads"
+            time.sleep(SPIN)
             with threadpool_limits(threads):
                 medians[label] = np.median([once(lambda: peer.solve(tol))[1] for _ in range(3)])
     label = min(medians, key=medians.__getitem__)

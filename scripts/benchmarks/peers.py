@@ -1,12 +1,14 @@
 """The other libraries, each set up as an expert would. A missing one raises ImportError."""
 
 import contextlib
+import functools
 import os
 import subprocess
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -95,6 +97,75 @@ def cvxpy_ball_loop(X: np.ndarray, y: np.ndarray, radius: float) -> Iterator[Pee
         return np.array(found)
 
     yield Peer("cvxpy with Clarabel", solve, TOLERANCES[6:], len(X) / count)
+
+
+def moreau_ball(X: np.ndarray, y: np.ndarray, radius: float) -> Iterator[Peer]:
+    """Moreau's batched conic solver, on a slice of the designs.
+
+    The variables are θ, t and u. Each row's loss is at most t if exp(-margin - t) <= u and
+    exp(-t) <= 1 - u, which are two exponential cones. The constraints read b - Ax ∈ cones.
+    """
+    import moreau
+
+    count, (n, d) = min(len(X), 200), X.shape[1:]
+    rows, each = scipy.sparse.eye_array(n), np.eye(6)[:, :, None]
+    ball = -scipy.sparse.eye_array(d + 1, d, k=-1)
+    theta, t, u = (
+        scipy.sparse.kron(block, column, "csr")
+        for block, column in [
+            (np.ones((n, d)), each[0]),
+            (rows, each[0] + each[3]),
+            (rows, each[5] - each[2]),
+        ]
+    )
+    A = scipy.sparse.block_array([[ball, None, None], [theta, t, u]], format="csr")
+    A.eliminate_zeros()
+    values = np.tile(A.data, (count, 1))
+    values[:, (A.indices < d) & (A.data > 0)] = (y[..., None] * X)[:count].reshape(count, -1)
+    b = np.r_[radius, np.zeros(d), np.tile([0, 1, 0, 0, 1, 1], n)]
+    cost = np.r_[np.zeros(d), np.full(n, 1 / n), np.zeros(n)]
+    cones = moreau.Cones(so_cone_dims=[d + 1], num_exp_cones=2 * n)
+
+    @functools.cache
+    def compiled(tol: float) -> Any:
+        stop = moreau.IPMSettings(tol_gap_abs=tol, tol_gap_rel=tol, tol_feas=tol)
+        settings = moreau.Settings(batch_size=count, device="cpu", ipm_settings=stop)
+        no_square = np.zeros(len(cost) + 1, int), np.zeros(0, int)
+        return moreau.CompiledSolver(
+            len(cost), len(b), *no_square, A.indptr, A.indices, cones, settings
+        )
+
+    def solve(tol: float) -> np.ndarray:
+        compiled(tol).setup(np.zeros((count, 0)), values)
+        found = compiled(tol).solve(np.tile(cost, (count, 1)), np.tile(b, (count, 1))).x[:, :d]
+        return found * np.minimum(1, radius / np.linalg.norm(found, axis=1, keepdims=True))
+
+    yield Peer("Moreau", solve, TOLERANCES[6:], len(X) / count)
+
+
+def rehline_quantiles(
+    X: np.ndarray, y: np.ndarray, levels: np.ndarray, lam: float
+) -> Iterator[Peer]:
+    """ReHLine, which minimises ‖θ‖²/2 + Σ max(U·score + V, 0), with and without warm starts."""
+    from rehline import ReHLine_solver
+
+    design = X.astype(float)
+
+    def solve(tol: float, warm: bool) -> np.ndarray:
+        found, duals = [], None
+        for level in levels.astype(float):
+            U = np.outer([-level, 1 - level], np.full(len(y), 1 / (lam * len(y))))
+            fit = ReHLine_solver(
+                design, U, -U * y, Lambda=duals, max_iter=100_000, tol=tol, verbose=0
+            )
+            found.append(np.array(fit.beta))
+            duals = np.array(fit.Lambda) if warm else None
+        return np.array(found)
+
+    for warm in (True, False):
+        yield Peer(
+            f"ReHLine, {'warm' if warm else 'cold'} starts", functools.partial(solve, warm=warm)
+        )
 
 
 def sklearn_lasso(X: np.ndarray, y: np.ndarray, penalties: np.ndarray) -> Iterator[Peer]:
@@ -209,3 +280,21 @@ def vmapped_lbfgs(library: str, X: jax.Array, y: jax.Array, lam: jax.Array) -> I
         TOLERANCES[6:10],
         threads=(None,),
     )
+
+
+def highs_hinge(X: Any, y: np.ndarray, lam: float) -> Iterator[Peer]:
+    """State the hinge with an ℓ1 penalty as a linear programme in θ₊, θ₋ and the rows' losses."""
+    import scipy.optimize
+    import scipy.sparse
+
+    n, d = X.shape
+    signed = scipy.sparse.diags_array(y.astype(float)) @ X
+    A = scipy.sparse.hstack([-signed, signed, -scipy.sparse.eye_array(n)], "csc")
+    costs = np.append(np.full(2 * d, lam), np.full(n, 1 / n))
+
+    def solve(method: str, _: float) -> np.ndarray:
+        x = scipy.optimize.linprog(costs, A, -np.ones(n), method=method).x
+        return x[:d] - x[d : 2 * d]
+
+    for method in "highs-ds", "highs-ipm":
+        yield Peer(f"HiGHS, {method}", functools.partial(solve, method), (0,))

@@ -12,13 +12,27 @@ jax.block_until_ready({call})
 print(time.perf_counter() - start)
 """
 
+PREDICT_AND_RISK = """
+from jaxerm import L2Penalty, cross_validate, fit, risk, sweep
+
+
+def used(found):
+    return found.predict(X), risk(found, X, y, "logistic")
+"""
+
 JAXERM = """
 import numpy as np
 import jaxerm as je
 
 X, y, lam = np.load("X.npy"), np.load("y.npy"), np.load("lam.npy")[()]
-fit = je.{call}(X, y, "logistic", je.L2Penalty(lam), intercept={intercept})
-np.save("theta.npy", np.column_stack([np.atleast_2d(fit.theta), np.atleast_1d(fit.intercept)]))
+
+
+def solve():
+    fit = je.{call}(X, y, "logistic", je.L2Penalty(lam), intercept={intercept})
+    return np.column_stack([np.atleast_2d(fit.theta), np.atleast_1d(fit.intercept)])
+
+
+np.save("theta.npy", solve())
 """
 
 SKLEARN = """
@@ -28,12 +42,25 @@ from sklearn.linear_model import LogisticRegression
 
 sklearn.set_config(assume_finite=True, skip_parameter_validation=True)
 X, y, lams = np.load("X.npy"), np.load("y.npy"), np.atleast_1d(np.load("lam.npy"))
-model = LogisticRegression(
-    solver="newton-cholesky", tol={tol}, fit_intercept={intercept}, warm_start=True
-)
-fits = (model.set_params(C=1 / (float(lam) * len(y))).fit(X, y) for lam in lams)
-np.save("theta.npy", [np.append(fit.coef_, fit.intercept_) for fit in fits])
+
+
+def solve():
+    model = LogisticRegression(
+        solver="newton-cholesky", tol={tol}, fit_intercept={intercept}, warm_start=True
+    )
+    fits = (model.set_params(C=1 / (float(lam) * len(y))).fit(X, y) for lam in lams)
+    return [np.append(fit.coef_, fit.intercept_) for fit in fits]
+
+
+np.save("theta.npy", solve())
 """
+
+AGAIN = """
+import timeit
+
+print(np.median(timeit.repeat(solve, number=1, repeat={times})))
+"""
+"""What follows either of those scripts, to time its fit once warm."""
 
 MANY_SIZES = """
 import time

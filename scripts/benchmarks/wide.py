@@ -12,7 +12,7 @@ import scipy.sparse
 import jaxerm as je
 from benchmarks import data, peers, processes
 from benchmarks.method import Row, measure
-from benchmarks.workloads import Contest
+from benchmarks.workloads import Contest, as_timed
 
 TEXT_PENALTIES = np.logspace(-2, -6, 32, dtype="f4")
 
@@ -46,11 +46,10 @@ def _l1_paths(name: str, workload: str, X: Any, y: np.ndarray) -> Iterator[Row]:
 
 def _ridge_paths(name: str, workload: str, X: Any, y: np.ndarray) -> Iterator[Row]:
     contest = Contest(je.sweep, X, y, "logistic", je.L2Penalty(TEXT_PENALTIES))
-    row = contest.row(
+    yield contest.row(
         name, f"logistic, {workload}, 32 λ", peers.logistic_path(X, y, TEXT_PENALTIES)
     )
-    row.notes["seconds to lay X out"] = measure(lambda: je.sparse(X), runs=3).seconds
-    yield row
+
     for lam in (1e-4, 1e-5):
         contest = Contest(je.fit, X, y, "hinge", je.L2Penalty(lam))
         rival = peers.liblinear_loop([X], y[None], "hinge", lam)
@@ -72,6 +71,9 @@ def real(files: list[je.io.Dataset]) -> Iterator[Row]:
         workload = f"real {X.shape[0]:,}×{X.shape[1]:,}"
         if scipy.sparse.issparse(X):
             yield from _ridge_paths(name, workload, X := X.astype("f4"), y)
+            contest = Contest(je.fit, X, y, "hinge", je.L1Penalty(3e-4))
+            rival = peers.highs_hinge(X, y, 3e-4)
+            yield contest.row(f"{name} hinge ℓ1", f"one hinge fit with ℓ1, {workload}", rival)
         else:
             X = np.asarray(je.features.standardize(X)(X), "f4")
         yield from _l1_paths(name, workload, X, y)
@@ -87,9 +89,7 @@ def growth(files: list) -> Iterator[Row]:
 
     def text(n: int, d: int) -> Callable[[], Any]:
         X, y = data.text(n, d, 75)
-        return functools.partial(
-            je.sweep, je.sparse(X), y, "logistic", je.L2Penalty(TEXT_PENALTIES)
-        )
+        return functools.partial(je.sweep, as_timed(X), y, "logistic", je.L2Penalty(TEXT_PENALTIES))
 
     jobs = {
         "W13": [functools.partial(lasso, d) for d in (10_000, 100_000)],

@@ -1,8 +1,10 @@
 """The workloads. All are in float32, without an intercept, at default settings."""
 
 import functools
+import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +24,13 @@ _LOSSES = {
 }
 
 
+def as_timed(X: Any) -> Any:
+    """Put X on the device beforehand. On a CPU, a sparse one stays SciPy's, as the peers get it."""
+    if not scipy.sparse.issparse(X):
+        return jnp.asarray(X)
+    return X if jax.default_backend() == "cpu" else je.sparse(X)
+
+
 class Contest:
     """One batch of problems, solved by jaxerm and then by any number of peers."""
 
@@ -30,9 +39,10 @@ class Contest:
         with jax.enable_x64(True):
             exact = call(self.X, y, loss, regularizer).check()
             self.optimum = self.objective(np.asarray(exact.theta)) - np.asarray(exact.gap)
-        design = je.sparse(X) if scipy.sparse.issparse(X) else jnp.asarray(X)
+        design = as_timed(X)
         self.arrays = design, jnp.asarray(y), regularizer.map_numbers(jnp.asarray)
-        self.timing = measure(lambda: call(*self.arrays[:2], loss, self.arrays[2]))
+        self.solve = functools.partial(call, *self.arrays[:2], loss, self.arrays[2])
+        self.timing = measure(self.solve)
 
     def objective(self, theta: np.ndarray, members: Any = slice(None)) -> np.ndarray:
         """Recompute the objectives in NumPy and float64."""
@@ -92,21 +102,23 @@ class Contest:
             yield self.row(f"{name} {library}", "the same", rivals, part)
 
 
-def product_rate() -> float:
-    """Measure the float32 matrix-product rate, in operations a second."""
-    A = jnp.ones((2048, 2048), "f4")
-    return 2 * 2048**3 / measure(lambda: jnp.matmul(A, A, precision="highest")).seconds
+def beside_the_peak(contest: Contest, row: Row, step_operations: float) -> Row:
+    """Note the share of the BLAS's float64 rate that the steps reach, and the time with AVX2."""
+    A = np.ones((2048, 2048))
+    rate = 2 * 2048**3 / measure(lambda: A @ A).seconds
+    operations = step_operations * float(jnp.sum(contest.timing.result.steps))
+    with mock.patch.dict(os.environ, JAXERM_KERNELS="avx2"):
+        narrow = measure(contest.solve).seconds
+    row.notes |= {"peak GFLOP/s": rate / 1e9, "share": operations / row.seconds / rate}
+    row.notes["ms with AVX2"] = 1e3 * narrow
+    return row
 
 
 def w1(real: Any) -> Iterator[Row]:
     X, y = synthetic(10_000, 100)
     contest = Contest(je.sweep, X, y, "logistic", je.L2Penalty(PENALTIES))
     row = contest.row("W1", "logistic, 10,000×100, 256 λ", peers.logistic_path(X, y, PENALTIES))
-    # Counts each member's two products a visit; the path's anchors and the Gram matrix are extra.
-    operations = 4 * X.size * float(jnp.sum(contest.timing.result.steps + 1))
-    rate = product_rate()
-    row.notes |= {"GFLOP/s of products": rate / 1e9, "share": operations / row.seconds / rate}
-    yield row
+    yield beside_the_peak(contest, row, 4 * X.size)  # A step has two products with X.
     yield contest.row("W1 adelie", "the same", peers.adelie_path(X, y, "logistic", PENALTIES, 0))
     yield contest.as_plain_vmap("W1", (None, None, 0))
     yield from contest.against_lbfgs("W1", 85)
@@ -132,12 +144,15 @@ def w3(real: Any) -> Iterator[Row]:
 def w4(real: Any) -> Iterator[Row]:
     X, y = synthetic(2000, 200, 20)
     contest = Contest(je.fit_batch, X, y, "logistic", je.L2Penalty(1e-3))
-    yield from contest.against_liblinear("W4", "2,000 logistic problems, 200×20")
+    row, threads = contest.against_liblinear("W4", "2,000 logistic problems, 200×20")
+    yield beside_the_peak(contest, row, 200 * 20 * (4 + 21))  # Those products, and half a Hessian.
+    yield threads
     yield contest.as_plain_vmap("W4", (0, 0, None))
     yield from contest.against_lbfgs("W4", 10)
     radius = float(np.median(np.linalg.norm(contest.timing.result.theta, axis=1)))
     contest = Contest(je.fit_batch, X, y, "logistic", je.L2Ball(radius))
     yield contest.row("W4 ball", "the same in a ball", peers.cvxpy_ball_loop(X, y, radius))
+    yield contest.row("W4 ball Moreau", "the same", peers.moreau_ball(X, y, radius))
 
 
 def w5(real: Any) -> Iterator[Row]:
@@ -157,6 +172,7 @@ def w6(real: Any) -> Iterator[Row]:
         means = (np.concatenate(sums) - X.sum(0)) / len(X)
         return np.array([np.linalg.norm(means, p, axis=1).mean() for p in (2, np.inf)])
 
+    eager = measure(calls.w6(compiled=False))
     ours, first_call, seconds = measure(calls.w6())
     value, stderr = np.array(ours).T
     peer = Peer("NumPy sign matrix times X", by_sign_matrix, (0,))
@@ -166,7 +182,8 @@ def w6(real: Any) -> Iterator[Row]:
         "seconds to read X": measure(jnp.asarray(X).sum).seconds,
     }
     workload = "ℓ2 and ℓ1 Rademacher complexity, 100,000×100, 4,096 draws"
-    yield Row("W6", workload, seconds, first_call, notes=notes, **against)
+    yield Row("W6", f"{workload}, in one jit", seconds, first_call, notes=notes, **against)
+    yield Row("W6 eager", "the same as two calls", eager.seconds, eager.first_call, **against)
 
 
 def w7(real: Any) -> Iterator[Row]:

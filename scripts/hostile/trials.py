@@ -65,7 +65,17 @@ def try_fits(case: Case, count: int, seed: int) -> Verdicts:
     if case.dtype == "float32" and case.call != "jit":
         unaided = solved(case, problems, float64=False)
     verdicts = judge_fits(case, problems, fit, least_objectives(case, problems))
+    exempt = (families == "collinear") & _cancel_to_rounding(case, problems)
+    verdicts |= {name: verdicts[name] & ~exempt for name in ("false gap", "false convergence")}
+    verdicts["collinear to rounding"] = exempt
     return {"family": families, **verdicts, "needed float64": fit.converged & ~unaided.converged}
+
+
+def _cancel_to_rounding(case: Case, problems: Problems) -> np.ndarray:
+    """Mark the unpenalised designs that count as collinear, whose rounding a witness may fit."""
+    X = problems.X.astype(float)
+    least = np.linalg.svd(X / np.linalg.norm(X, axis=1, keepdims=True), compute_uv=False)[:, -1]
+    return (case.regularizer == "none") & (least <= _ROUNDING_UNITS * np.finfo(case.dtype).eps)
 
 
 def try_derivatives(case: Case, count: int, seed: int) -> Verdicts:
