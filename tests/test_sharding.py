@@ -37,7 +37,9 @@ def on_four(tmp_path_factory, request):
 def test_results_do_not_depend_on_the_number_of_devices(on_four, monkeypatch):
     monkeypatch.setenv("JAXERM_ENGINE", on_four["engine"])
     for name, value in sharding_checks.spread_calls().items():
-        assert_allclose(on_four[name], value, rtol=1e-9, atol=1e-12, err_msg=name)
+        # Inside `jit` several devices take the XLA engine, so by default a study mixes the two.
+        rtol = 1e-5 if name == "study" and not on_four["engine"] else 1e-9
+        assert_allclose(on_four[name], value, rtol=rtol, atol=1e-12, err_msg=name)
     assert_allclose(on_four["committed"], on_four["sweep"], atol=1e-12)
     assert_allclose(on_four["sharded draws"], on_four["draws"])
 
