@@ -2,7 +2,7 @@
 
 import sys
 
-from jaxerm.cli import main
+from jaxerm.cli import _as_process
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(_as_process())

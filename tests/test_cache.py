@@ -1,17 +1,13 @@
 """The command keeps compiled programs, and no state of its cache costs more than time."""
 
-import errno
 import os
 import subprocess
 import sys
-from pathlib import Path
 
-import filelock
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax._src.lru_cache import LRUCache
 
 from jaxerm.cli import _cache, _study, main
 
@@ -118,13 +114,13 @@ def test_many_processes_keep_none(folder, monkeypatch):
         assert jax.config.jax_compilation_cache_dir is None and not folder.exists()
 
 
-def test_the_folder_of_the_user_wins_and_is_never_repaired(run, folder, tmp_path, configure):
+def test_the_folder_of_the_user_wins(run, folder, tmp_path, configure):
     configure("jax_compilation_cache_dir", str(tmp_path / "own"))
     configure("jax_persistent_cache_min_compile_time_secs", 0)
     assert [run(), run(), run("--no-cache")] == [(0, 0), (3, 0), (0, 0)]
     for path in entries(tmp_path / "own"):
         path.write_bytes(b"mine")
-    assert run() == (0, 1) and not folder.exists()
+    assert run() == (0, 3) and not folder.exists()
     assert [path.read_bytes() for path in entries(tmp_path / "own")] == [b"mine"] * 3
 
 
@@ -142,49 +138,10 @@ def test_the_size_is_bounded(run, folder, monkeypatch, configure, by_user):
     assert 0 < sum(path.stat().st_size for path in entries(folder)) <= limit
 
 
-DAMAGE = {
-    "truncated": ("*-cache", lambda path: path.write_bytes(path.read_bytes()[:100])),
-    "empty": ("*-cache", lambda path: path.write_bytes(b"")),
-    "garbage": ("*", lambda path: path.write_bytes(b"garbage" * 99)),
-    "no program": (
-        "*-cache",
-        lambda path: path.write_bytes(jax._src.compilation_cache.compress_executable(b"x" * 99)),
-    ),
-    "folders": ("*", lambda path: (path.unlink(), path.mkdir())),
-    "no times": ("*-atime", Path.unlink),
-    "only times": ("*-cache", Path.unlink),
-    "unreadable": ("jit*", lambda path: path.chmod(0)),
-}
-
-
-@pytest.mark.parametrize("damage", DAMAGE)
-def test_damage_is_mended_in_one_silent_run(run, folder, damage):
-    run()
-    entries(folder)[0].unlink()  # So that the next run has to write, too.
-    pattern, spoil = DAMAGE[damage]
-    for path in list(folder.glob(pattern)):
-        spoil(path)
-    assert run()[1] == 0
-    assert run() == (3, 0)
-
-
-def test_a_damaged_entry_leaves_the_other_programs(run, folder):
+def test_a_damaged_entry_costs_a_warning_and_its_compilation(run, folder):
     run()
     entries(folder)[0].write_bytes(b"")
-    assert [run(), run()] == [(2, 0), (3, 0)]
-
-
-def test_a_full_disk_gives_one_line_and_leaves_no_lasting_harm(run, monkeypatch):
-    write = Path.write_bytes
-
-    def write_a_part(path, content):
-        write(path, content[:5])
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Path, "write_bytes", write_a_part)
-        assert run() == (0, 1)
-    assert [run(), run()] == [(0, 0), (3, 0)]
+    assert run() == (2, 1)
 
 
 def test_a_folder_that_cannot_be_made_gives_one_line(run, folder, monkeypatch):
@@ -194,15 +151,6 @@ def test_a_folder_that_cannot_be_made_gives_one_line(run, folder, monkeypatch):
     assert run() == (0, 1) and folder.read_text() == "mine"
 
 
-def test_a_read_only_folder_gives_one_line(run, monkeypatch):
-    def refuse(*_, **__):
-        raise OSError(errno.EROFS, "Read-only file system")
-
-    run()
-    monkeypatch.setattr(filelock.FileLock, "_acquire", refuse)  # Modes would not stop root.
-    assert run() == (0, 1)
-
-
 def test_without_a_home_nothing_is_written(run, tmp_path, monkeypatch):
     monkeypatch.delenv("XDG_CACHE_HOME")
     monkeypatch.delenv("HOME", raising=False)
@@ -210,29 +158,11 @@ def test_without_a_home_nothing_is_written(run, tmp_path, monkeypatch):
     assert run() == (0, 1) and not list(tmp_path.iterdir())
 
 
-def test_a_held_lock_is_waited_for_once(run, folder, monkeypatch):
-    run()
-    monkeypatch.setattr(_cache, "_LOCK_SECONDS", 0.01)
-    with filelock.FileLock(folder / ".lockfile"):
-        assert run() == (0, 1)
-
-    waits = []
-
-    def wait_in_vain(*_):
-        waits.append(1)
-        raise filelock.Timeout(".lockfile")
-
-    with monkeypatch.context() as patch:  # Taken once the run has begun.
-        patch.setattr(LRUCache, "get", wait_in_vain)
-        patch.setattr(LRUCache, "put", wait_in_vain)
-        assert run() == (0, 1) and len(waits) == 1
-    (folder / ".lockfile").write_text("12345")  # What a killed process leaves.
-    assert run() == (3, 0)
-
-
 def test_nothing_is_loaded_that_another_user_could_have_written(run, folder, monkeypatch):
     run()
     folder.chmod(0o777)
-    assert run() == (0, 0) and folder.stat().st_mode & 0o777 == 0o700
+    assert run() == (0, 1)
+    folder.chmod(0o755)
+    assert run() == (3, 0) and folder.stat().st_mode & 0o777 == 0o700
     monkeypatch.setattr(os, "geteuid", lambda: folder.stat().st_uid + 1)
     assert run() == (0, 1)

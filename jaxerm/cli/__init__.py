@@ -32,3 +32,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     finally:
         gc.set_threshold(*thresholds)
+
+
+def _as_process() -> int:
+    """Run `main` in a process that then ends, and so need not search its objects for garbage."""
+    status = main()
+    gc.freeze()
+    return status

@@ -1,6 +1,7 @@
 """Results stored as JSON, with what is needed to trace them and to load them back."""
 
 import dataclasses
+import functools
 import importlib.metadata
 import json
 import math
@@ -35,9 +36,12 @@ class Record:
     format_version: int = 1
 
 
+_version_of = functools.cache(importlib.metadata.version)
+
+
 def versions() -> dict[str, str]:
     """Return the versions of Python and of the packages that the numbers depend on."""
-    found = {name: importlib.metadata.version(name) for name in _PACKAGES}
+    found = {name: _version_of(name) for name in _PACKAGES}
     return {"python": platform.python_version(), "jaxerm": jaxerm.__version__, **found}
 
 
