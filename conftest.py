@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import jaxerm
+from jaxerm._runtime import compilation
 
 os.environ["JAXERM_NO_CACHE"] = "1"  # Commands must not touch the real cache folder.
 jax.config.update("jax_enable_x64", True)
@@ -20,6 +21,7 @@ gc.set_threshold(100_000, 50, 100)
 jax.config.update("jax_traceback_in_locations_limit", 0)
 if not os.environ.get("JAXERM_XLA_DEFAULTS"):
     jax.config.update("jax_disable_most_optimizations", True)
+    compilation.CPU_OPTIONS["xla_backend_optimization_level"] = 0
     if jax.__version_info__ < (0, 11):  # XLA aborts on a flag that it no longer knows.
         flags = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
         os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flags}"
@@ -32,7 +34,7 @@ def _example_names(doctest_namespace):
 
 def pytest_generate_tests(metafunc):
     marker = metafunc.definition.get_closest_marker
-    if marker("both_engines") and not marker("xla"):
+    if marker("both_engines") and not (marker("xla") or marker("default_engine")):
         engines = ["", pytest.param("xla", marks=pytest.mark.slow)]
         metafunc.parametrize("_engine", engines, ids=["default", "xla"], indirect=True)
 
@@ -50,7 +52,7 @@ def products_only(monkeypatch):
 
     No other test may use that shape, because JAX would reuse a trace made for another route.
     """
-    monkeypatch.setattr("jaxerm._fitting.plan.LARGEST_FACTOR", 8)
+    monkeypatch.setattr("jaxerm._fitting.xla.layout.LARGEST_FACTOR", 8)
     monkeypatch.setenv("JAXERM_ENGINE", "xla")
     return 31, 29
 

@@ -1,7 +1,8 @@
 """Check float32 products, gaps and derivatives on the device at hand, then time it.
 
 The references are float64 NumPy and SciPy on the host. Exits non-zero if a check fails.
-With PyTorch installed, its batched Newton is timed on the same device, at equal accuracy.
+The times end in a Markdown table. With PyTorch installed, its batched Newton is timed on the same
+device, at equal accuracy.
 """
 
 import argparse
@@ -17,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # The checkout nee
 import jax
 import numpy as np
 from benchmarks import calls
-from benchmarks.data import PENALTIES, synthetic
+from benchmarks.data import PENALTIES, classes, synthetic, text
 from benchmarks.method import fastest, measure
 from benchmarks.references import (
     l1_logistic_optimum,
@@ -27,6 +28,7 @@ from benchmarks.references import (
     with_ones,
 )
 from scipy.optimize import minimize
+from scipy.special import logsumexp, softmax
 
 import jaxerm as je
 
@@ -134,18 +136,68 @@ def hinge_fits() -> Iterator[Check]:
     )
 
 
+def softmax_fits() -> Iterator[Check]:
+    X, y = classes(1000, 20, 4)
+    rows, marks, lams = X.astype(float), np.eye(4)[y], np.float32([1e-1, 1e-2, 1e-3, 1e-4])
+
+    def objective(flat: np.ndarray, lam: float) -> tuple[float, np.ndarray]:
+        scores = rows @ (theta := flat.reshape(20, 4))
+        value = np.mean(logsumexp(scores, 1) - (marks * scores).sum(1)) + lam * flat @ flat / 2
+        return value, (rows.T @ (softmax(scores, 1) - marks) / len(y) + lam * theta).ravel()
+
+    fits = je.sweep(X, y, "softmax", je.L2Penalty(lams))
+    excess = [
+        objective(np.float64(theta).ravel(), lam)[0]
+        - minimize(objective, np.zeros(80), lam, "L-BFGS-B", True, tol=1e-15).fun
+        for theta, lam in zip(fits.theta, lams.astype(float), strict=True)
+    ]
+    yield from certified("softmax sweep", fits, np.array(excess))
+
+
+def sparse_fits() -> Iterator[Check]:
+    """A ridge regression on wide data has a closed form in the rows, as has its derivative."""
+    X, y = text(500, 5000, 30)
+    rows, lam, laid_out = X.astype(float), 2.0**-10, je.sparse(X)
+    inverse = np.linalg.inv((rows @ rows.T).toarray() + 500 * lam * np.eye(500))
+    fit = je.fit(laid_out, y, "square", je.L2Penalty(lam))
+    theta = np.float64(fit.theta)
+    found = np.mean((rows @ theta - y) ** 2) / 2 + lam * theta @ theta / 2
+    yield from certified("sparse ridge", fit, found - lam * y @ inverse @ y / 2)
+
+    def size(lam: jax.Array, X: Any) -> jax.Array:
+        return (je.fit(X, y, "square", je.L2Penalty(lam)).theta ** 2).sum() / 2
+
+    rate = -500 * (rows.T @ inverse @ y) @ (rows.T @ inverse @ inverse @ y)
+    error = abs(jax.jit(jax.grad(size))(lam, laid_out) / rate - 1)
+    yield "sparse gradient, relative", float(error), 1e-3
+
+
+def softmax_sweep() -> calls.Call:
+    lams = np.logspace(-1, -5, 16)
+    return calls.fitting(je.sweep, *classes(5000, 500, 10), "softmax", je.L2Penalty, lams)
+
+
+def text_sweep() -> calls.Call:
+    (X, y), lams = text(20_000, 47_000, 75), np.logspace(-2, -6, 32, dtype="f4")
+    return functools.partial(je.sweep, je.sparse(X), y, "logistic", je.L2Penalty(lams))
+
+
 def timings() -> dict[str, tuple[je.Fit, float]]:
-    results = {}
+    results, jobs = {}, calls.SYNTHETIC | {"W10": softmax_sweep, "W14": text_sweep}
+    print("\n|  | workload | repeated call | first call |\n| --- | --- | --- | --- |")
     for name, workload in (
-        ("W1", "logistic sweep"),
-        ("W4", "logistic batch"),
-        ("W5", "hinge batch"),
-        ("W6", "Rademacher"),
+        ("W1", "logistic, 10,000×100, 256 λ"),
+        ("W4", "2,000 logistic problems, 200×20"),
+        ("W5", "2,000 hinge problems, 200×20"),
+        ("W6", "Rademacher complexity, 100,000×100, 4,096 draws"),
+        ("W8", "gradient of a validation loss in 100 penalties, 10,000×100"),
+        ("W10", "softmax, 5,000×500, 10 classes, 16 λ"),
+        ("W14", "logistic, sparse text, 20,000×47,000, 32 λ"),
     ):
-        result, first_call, seconds = measure(calls.SYNTHETIC[name]())
-        line = f"{name}, {workload}: {1e3 * seconds:.1f} ms, first call {first_call:.1f} s"
-        print(f"time  {line}", flush=True)
+        result, first_call, seconds = measure(jobs[name]())
+        print(f"| {name} | {workload} | {1e3 * seconds:.3g} ms | {first_call:.1f} s |", flush=True)
         results[name] = result, seconds
+    print()
     return results
 
 
@@ -190,7 +242,8 @@ def main() -> int:
     os.environ["JAXERM_ENGINE"] = "xla"  # Check an accelerator's engine, even on a CPU.
     print(f"JAX {jax.__version__} on {jax.device_count()} × {jax.devices()[0].device_kind}")
     failures = 0
-    for group in (products, smooth_fits, other_regularizers, double_precision, hinge_fits):
+    groups = products, smooth_fits, other_regularizers, double_precision, hinge_fits
+    for group in (*groups, softmax_fits, sparse_fits):
         for name, error, allowed in group():
             failures += not error <= allowed
             verdict = "ok" if error <= allowed else "FAIL"

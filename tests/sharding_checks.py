@@ -1,5 +1,6 @@
 """Run by test_sharding.py in a process with four simulated devices. Saves what it computes."""
 
+import functools
 import sys
 
 import jax
@@ -76,11 +77,9 @@ def bytes_on_each_device():
             jax.ShapeDtypeStruct(s, "f4", sharding=NamedSharding(mesh, P("a")))
             for s in (shape, shape[:-1])
         ]
-        compiled = (
-            jax.jit(lambda X, y, call=call: call(X, y, "square", je.L2Penalty(0.1)))
-            .lower(*data)
-            .compile()
-        )
+        options = {"memory": np.prod(shape)} if name == "rows" else {}  # A device's own rows.
+        fit = functools.partial(call, loss="square", regularizer=je.L2Penalty(0.1), **options)
+        compiled = jax.jit(fit).lower(*data).compile()
         whole = "f32[" + ",".join(map(str, shape))
         shares[f"{name} gathered"] = (
             whole in compiled.as_text() or "f32[50,400000" in compiled.as_text()

@@ -44,21 +44,18 @@ def _without_float64():
     [
         ERMClassifier(),
         ERMRegressor(),
-        *(
-            pytest.param(estimator, marks=pytest.mark.exhaustive)
-            for estimator in [
-                ERMClassifier("logistic"),
-                ERMRegressor("poisson"),
-                ERMClassifierCV(),
-                ERMClassifierCV("logistic"),
-                ERMRegressorCV(),
-            ]
-        ),
+        ERMClassifier("logistic"),
+        ERMRegressor("poisson"),
+        ERMClassifierCV(),
+        ERMClassifierCV("logistic"),
+        ERMRegressorCV(),
     ],
     ids=repr,
 )
 def test_check_estimator(estimator):
-    check_estimator(estimator, on_skip=None)
+    unfair = {"check_regressor_multioutput": "It passes negative targets, whatever the tags say."}
+    expected = unfair if estimator.loss == "poisson" else {}
+    check_estimator(estimator, expected_failed_checks=expected, on_skip=None)
 
 
 @pytest.mark.slow

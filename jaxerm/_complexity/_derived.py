@@ -19,7 +19,7 @@ from jaxerm._core.control import vary_together
 from jaxerm._core.module import Module, static
 from jaxerm._core.pathwise import refuse_derivative_through_jumps
 from jaxerm._runtime.chunks import map_members
-from jaxerm._runtime.machine import machine_of, refuse_oversized
+from jaxerm._runtime.machine import agree_on_memory, machine_of, refuse_oversized
 from jaxerm._runtime.progress import in_parts
 from jaxerm.classes import FunctionClass, Local
 from jaxerm.classes._local import second_moments
@@ -94,6 +94,7 @@ def expected_rademacher(
         draws = min(function_class.default_draws, _DRAWS_PER_SAMPLE)
     sample_bytes = 3 * X.size * X.dtype.itemsize
     refuse_oversized(f"A sample of {n:,} rows", sample_bytes, "Use a smaller n.")
+    agree_on_memory()
     memory = machine_of().budget(memory, 2 * sample_bytes)
     plan = make_plan(
         function_class, X, signs=check_signs(signs), draws=draws, memory=memory // 2, spread=False

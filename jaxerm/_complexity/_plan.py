@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from jaxerm._core.checks import as_count
 from jaxerm._designs import SparseMatrix
 from jaxerm._designs.matrices import partial_sums, stored_entries
-from jaxerm._runtime.machine import Machine, machine_of
+from jaxerm._runtime.machine import Machine, agree_on_memory, machine_of
 from jaxerm._runtime.progress import PARTS
 from jaxerm.classes import FunctionClass
 from jaxerm.classes._signs import HEAVY_FLOATS, Every, Gaussian, Independent, Signs
@@ -74,6 +74,8 @@ def make_plan(
     floats = function_class._floats_per_draw(n, d, fast) * (1 if function_class.exact else 2)
     floats += function_class._signs_per_row * partial_sums(X)
     draw_bytes = (floats + (HEAVY_FLOATS if heavy else 0)) * X.dtype.itemsize
+    if spread:
+        agree_on_memory()
     machine = machine_of(X)
     memory = machine.budget(memory, draw_bytes)
     most = memory // draw_bytes

@@ -19,6 +19,8 @@ from jaxerm._core.names import by_name, check_categories, names_of
 
 AnyModule = TypeVar("AnyModule", bound=Module)
 
+_MANY_ENTRIES = 2**20
+
 
 def is_traced(*trees: Any) -> bool:
     """Tell whether any leaf is being traced by `jit`, `vmap`, `grad` or the like."""
@@ -55,12 +57,26 @@ def _for_checking(value: Any) -> Any:
     return value if is_traced(value) else np.asarray(value)
 
 
+def _is_on_accelerator(value: Any) -> bool:
+    """Tell whether a concrete array is worth checking where it lies, and not on the host."""
+    if not isinstance(value, Array) or is_traced(value) or value.size < _MANY_ENTRIES:
+        return False
+    return not value.is_fully_replicated or next(iter(value.devices())).platform != "cpu"
+
+
+_is_finite = jax.jit(lambda array: jnp.isfinite(array).all())
+
+
 def finite(name: str, value: Any) -> Requirement:
     """Require that no entry is NaN or infinite."""
     xp, wanted = namespace(value), "finite (drop or fill in such entries)"
     if isinstance(value, Module):  # A sparse matrix, whose entries were named when it was made.
         holds = xp.stack([xp.isfinite(_for_checking(a)).all() for a in jax.tree.leaves(value)])
         return Requirement(name, None, holds, wanted)
+    if _is_on_accelerator(value):  # Only a flag is read back, unless an entry must be named.
+        with jax.ensure_compile_time_eval():
+            if _is_finite(value):
+                return Requirement(name, None, np.True_, wanted)
     return Requirement(name, value, xp.isfinite(_for_checking(value)), wanted)
 
 

@@ -16,13 +16,6 @@ SCORE_UNITS = 2
 Centring, the product, the sum and the subtraction of the target each round once.
 """
 
-GRAM_REACH = 1 / 64
-"""How long a step the Gram matrix may certify, as a share of the root mean square residual.
-
-Its entries are wrong by a few ε times the columns' scales. Over a step this short in the ℓ1 norm of
-those scales, that moves the gradient by much less than `GRADIENT_UNITS` charges a pass over X.
-"""
-
 CURVATURE_PEAKS = (0.0, 1 - 1e-6)
 """Where a loss is probed for its largest curvature, which prices rounding without a pass over X.
 
@@ -42,7 +35,7 @@ Rounding cancels one vector's part along a dependence about once in a thousand t
 """
 
 NULL_UNITS = 8
-"""In float64, columns are collinear if a combination of them cancels to this many ε."""
+"""Columns are collinear if a combination of them cancels to this many ε of their own dtype."""
 
 LEAST_ENTRY = 2.0**-35
 """That test cannot see entries this far below their column's largest, and so is void there."""

@@ -116,10 +116,10 @@ class Design(Module):
         """Return some distinct columns, as a dense array of n rows."""
         raise NotImplementedError
 
-    def accurate(self, to_last_digits: Array | None = None) -> Self:
+    def accurate(self, to_last_digits: bool) -> Self:
         """Return the design with sums over the rows that do not drift, at a cost for a batch.
 
-        Where the traced `to_last_digits` is true, they take a slower way that loses none.
+        With `to_last_digits` they take a slower way that loses none.
         """
         return self
 

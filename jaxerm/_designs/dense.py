@@ -3,19 +3,15 @@
 from collections.abc import Callable
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxerm._core.arithmetic import matmul, safe_sqrt
-from jaxerm._core.compensated import add
-from jaxerm._core.control import only_if, vary_together
 from jaxerm._core.module import static
 from jaxerm._designs.base import Design, usable_sizes
 from jaxerm._designs.form import Form, Summation
 from jaxerm._designs.variables import Variables
-from jaxerm._runtime.chunks import equal_parts
-from jaxerm._runtime.fusion import fusion_barrier, reduce_columns, reduce_rows
+from jaxerm._runtime.fusion import fusion_barrier, over_row_blocks, reduce_columns, reduce_rows
 
 Term = Callable[[Array, Array, Array], Array]
 
@@ -28,7 +24,6 @@ class Dense(Design):
     stored: Array
     """The matrix if the form is row-major, and otherwise its transpose."""
     summation: Summation = static(default=Summation.PRODUCT)
-    to_last_digits: Any = None
 
     @classmethod
     def of(cls, matrix: Array, weights: Array, variables: Variables, form: Form) -> Self:
@@ -42,8 +37,9 @@ class Dense(Design):
     def shape(self) -> tuple[int, ...]:
         return self.stored.shape if self.form.row_major else self.stored.shape[::-1]
 
-    def accurate(self, to_last_digits: Array | None = None) -> Self:
-        return self.replace(summation=self.form.summation, to_last_digits=to_last_digits)
+    def accurate(self, to_last_digits: bool) -> Self:
+        by_tree = to_last_digits and self.form.drifts
+        return self.replace(summation=Summation.TREE if by_tree else self.form.summation)
 
     def matvec(self, x: Array) -> Array:
         return matmul(self.stored, x) if self.form.row_major else matmul(x, self.stored)
@@ -58,10 +54,7 @@ class Dense(Design):
             return (
                 matmul(values, self.stored) if self.form.row_major else matmul(self.stored, values)
             )
-        total = jnp.sum(self.stored * fusion_barrier(values)[:, None], 0)
-        if self.summation is Summation.RUNS or self.to_last_digits is None:
-            return total
-        return only_if(self.to_last_digits, lambda _: self._rmatvec_by_tree(values), total)
+        return jnp.sum(self.stored * fusion_barrier(values)[:, None], 0)
 
     def rmatmat(self, values: Array) -> Array:
         if self.summation is not Summation.PRODUCT:
@@ -119,7 +112,7 @@ class Dense(Design):
     @property
     def _sums_in_runs(self) -> bool:
         """Tell whether to scale all the rows and add them up, which XLA does in short runs."""
-        return self.summation in (Summation.RUNS, Summation.RUNS_OR_TREE)
+        return self.summation is Summation.RUNS
 
     def _rmatvec_by_tree(self, values: Array) -> Array:
         axis = self._row_axis
@@ -138,25 +131,14 @@ class Dense(Design):
 
     def _sum_over_blocks(self, term: Term, weights: Array, longest: int | None = None) -> Array:
         """Add up term(entries, column_max, weights), whose arguments are laid out like `stored`."""
-        axis, n = self._row_axis, self.shape[0]
-        largest, weights = jnp.expand_dims(self.column_max, axis), jnp.broadcast_to(weights, n)
-        starts, length = equal_parts(n, longest or self.form.rows_in_cache(*self.shape))
-        if length == n:
-            return term(self.stored, largest, jnp.expand_dims(weights, 1 - axis))
+        axis, largest = self._row_axis, jnp.expand_dims(self.column_max, self._row_axis)
+        weights = jnp.expand_dims(jnp.broadcast_to(weights, self.shape[0]), 1 - axis)
 
-        def part(index: Array) -> Array:
-            start = jnp.minimum(index * length, n - length)
-            rows = lax.dynamic_slice_in_dim(self.stored, start, length, axis)
-            own = lax.dynamic_slice_in_dim(weights, start, length)
-            own = jnp.where(start + jnp.arange(length) < index * length, 0, own)
-            return term(rows, largest, jnp.expand_dims(own, 1 - axis))
+        def part(is_new: Any, entries: Array, own: Array) -> Array:
+            return term(entries, largest, own if is_new is True else jnp.where(is_new, own, 0))
 
-        def accumulate(index: Array, total: tuple[Array, Array]) -> tuple[Array, Array]:
-            return add(total, (part(index), 0))
-
-        zero = vary_together(jnp.zeros(jax.eval_shape(part, 0).shape, weights.dtype), self, weights)
-        high, low = lax.fori_loop(0, len(starts), accumulate, (zero, zero))
-        return high + low
+        longest = longest or self.form.rows_in_cache(*self.shape)
+        return over_row_blocks(jnp.add, part, (self.stored, weights), longest, axis)
 
 
 def dense_part(design: Design, chosen: Array) -> Dense:

@@ -11,7 +11,6 @@ class Summation(enum.Enum):
 
     PRODUCT = "a matrix-vector product"
     RUNS = "short runs"
-    RUNS_OR_TREE = "short runs, then a tree if the steps stall"
     TREE = "a tree"
 
 
@@ -24,6 +23,10 @@ class Form(NamedTuple):
         row_major: Whether X keeps its layout. If not, it is copied and transposed.
         rows_per_block: How many rows an operation may copy at a time.
         summation: How `Design.accurate` adds up the rows.
+        drifts: Whether only a tree keeps the last digits of so long a sum.
+        data_eps: The relative error of X's entries, within which columns count as collinear.
+        rounded: Whether the user's arrays were float64, and have been rounded to float32.
+        float64_results: Whether the user gets float64 back.
     """
 
     machine: Machine
@@ -31,6 +34,10 @@ class Form(NamedTuple):
     row_major: bool
     rows_per_block: int
     summation: Summation
+    drifts: bool
+    data_eps: float
+    rounded: bool
+    float64_results: bool
 
     def entries(self, n: int, d: int, intercept: bool) -> int:
         """Estimate how many numbers the prepared design holds beyond X."""
@@ -39,7 +46,6 @@ class Form(NamedTuple):
     def rows_in_cache(self, n: int, size: int) -> int:
         """Return how many rows to take at a time for an operation that copies them."""
         cache = self.machine.cache
-        # On several devices the rows may be sharded, and slicing them would gather them.
-        if cache is None or self.machine.devices > 1 or 2 * n * size <= cache:
+        if cache is None or 2 * n * size <= cache:
             return self.rows_per_block
         return min(self.rows_per_block, max(cache // (8 * size), 4 * size))

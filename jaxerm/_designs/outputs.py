@@ -46,6 +46,9 @@ class EachOutput(Variables):
         each = jax.vmap(self.single.sizes)(self._rows(scale), self._rows(x), self._each(offset))
         return norm(each[0]), norm(each[1].astype(x.dtype))
 
+    def centre_sizes(self, like: Array) -> Array:
+        return _join(jax.vmap(self.single.centre_sizes)(self._rows(like)), self.intercept)
+
     def to_reduced(self, x: Array) -> Array:
         return _join(jax.vmap(self.single.to_reduced)(self._rows(x)), self.intercept)
 
@@ -102,7 +105,7 @@ class Outputs(Design):
         weights = self._each(weights)
         return self.replace(shares=divide(weights, weights.sum(0)))
 
-    def accurate(self, to_last_digits: Array | None = None) -> Self:
+    def accurate(self, to_last_digits: bool) -> Self:
         return self.replace(single=self.single.accurate(to_last_digits))
 
     def matvec(self, x: Array) -> Array:

@@ -17,12 +17,16 @@ from jaxerm._designs.sparse_design import Sparse
 from jaxerm._designs.sparse_matrix import Matrix, SparseMatrix
 from jaxerm._designs.variables import Centered, RowSpace, Variables
 from jaxerm._runtime.linalg import qr
-from jaxerm._runtime.machine import Machine
 
 _QR_UNITS = 8
 """An entry of a row, written in a basis of the rows, is zero if within this many ε of its length.
 
-Householder QR itself moves a row by about as much, so no more is lost by saying so.
+ε is that of the user's X, whose own rounding moves a row by about as much.
+"""
+_SPARE_UNITS = 2**12
+"""A dimension is spare if no row has more ε of float64 in it than this.
+
+The rounding that is left of a dependent row grows with the coefficients of its dependence.
 """
 _SAMPLED_ROWS = 32
 _CENTRAL_SHARES = 3 / 8, 5 / 8
@@ -64,23 +68,23 @@ def in_row_space(design: Design, weights: Array) -> Design:
     """Write θ in a basis of the row space, which has n dimensions rather than d."""
     if design.outputs:
         return Outputs.of(in_row_space(design.for_one_output(), weights), *design.outputs)
-    size, machine = design.shape[1], design.form.machine
+    size, form = design.shape[1], design.form
     # Householder QR keeps the digits of small columns only if the large ones come first.
-    order = jnp.argsort(-design.column_max[: size - design.intercept])
+    order = jnp.argsort(-design.column_norms(weights)[: size - design.intercept])
     rows = design.take_columns(order)
     if not design.intercept:
-        basis, matrix = _orthonormalize(rows, weights, machine)
+        basis, matrix = _orthonormalize(rows, weights, form)
     else:
         # θ lies among the differences of the rows, so one dimension is spare. Taking the most
         # central row off makes that one exactly zero.
         central = rows[jnp.argmin(jnp.where(weights > 0, jnp.abs(rows).sum(1), jnp.inf))]
-        basis, differences = _orthonormalize(rows - central, weights, machine)
+        basis, differences = _orthonormalize(rows - central, weights, form)
         matrix = with_ones(differences + matmul(central, basis))
     variables = RowSpace(jnp.zeros_like(basis).at[order].set(basis), design.variables)
     return Dense.of(matrix, weights, variables, design.form).replace(unreduced=design)
 
 
-def _orthonormalize(rows: Array, weights: Array, machine: Machine) -> tuple[Array, Array]:
+def _orthonormalize(rows: Array, weights: Array, form: Form) -> tuple[Array, Array]:
     """Return a basis of the rows as columns, and the rows in it, with zeros for spare dimensions.
 
     A row that repeats others leaves a direction in which all scores are rounding. Solvers rescale
@@ -89,11 +93,13 @@ def _orthonormalize(rows: Array, weights: Array, machine: Machine) -> tuple[Arra
     # A long row that came late would be long in every coordinate, and hide the others.
     lengths = norm(rows)
     order = jnp.argsort(jnp.where(weights > 0, -lengths, 0))
-    basis, triangle = qr(rows[order].T, machine)
+    basis, triangle = qr(rows[order].T, form.machine)
     matrix = jnp.zeros_like(triangle).at[order].set(triangle.T)
     # Each is a bound on an entry's rounding. The first is the sharper if columns differ in size.
     sizes = jnp.minimum(matmul(norm(rows, axis=0), jnp.abs(basis)), lengths[:, None])
-    noise = jnp.abs(matrix) <= _QR_UNITS * epsilon(rows) * sizes
+    noise = jnp.abs(matrix) <= _QR_UNITS * form.data_eps * sizes
+    if rows.dtype == jnp.float64:
+        noise |= jnp.all(jnp.abs(matrix) <= _SPARE_UNITS * epsilon(rows) * sizes, 0)
     return jnp.where(noise.all(0), 0, basis), jnp.where(noise, 0, matrix)
 
 

@@ -55,7 +55,7 @@ class Sparse(Design):
     def shape(self) -> tuple[int, ...]:
         return self.rows.count, self.columns.count + self.intercept
 
-    def accurate(self, to_last_digits: Array | None = None) -> Self:
+    def accurate(self, to_last_digits: bool) -> Self:
         return self.replace(full=self.full and self.full.accurate(to_last_digits))
 
     def matvec(self, x: Array) -> Array:

@@ -36,6 +36,10 @@ class Variables(Module):
         """
         return jnp.sum(scale * jnp.abs(x)), 0
 
+    def centre_sizes(self, like: Array) -> Array:
+        """Bound what centring took off each column, in an array like x."""
+        return jnp.zeros_like(like)
+
     def restricted(self, chosen: Array) -> "Variables":
         """Return the variables of some of the features."""
         return self
@@ -67,6 +71,9 @@ class Centered(Variables):
         intercept = jnp.sum(jnp.append(-self.centre, 1) * x) + offset
         return super().sizes(scale, x, offset)[0], jnp.abs(intercept)
 
+    def centre_sizes(self, like: Array) -> Array:
+        return jnp.append(jnp.abs(self.centre), 0)
+
     def restricted(self, chosen: Array) -> Variables:
         return Centered(self.centre[chosen])
 
@@ -97,6 +104,10 @@ class RowSpace(Variables):
 
     def coefficients(self, x: Array, offset: Array) -> Coefficients:
         return self.outer.coefficients(self.from_reduced(x), offset)
+
+    def centre_sizes(self, like: Array) -> Array:
+        length = norm(self.outer.centre_sizes(like))
+        return jnp.zeros_like(like).at[: self.basis.shape[1]].set(length)
 
     def sizes(self, scale: Array, x: Array, offset: Array) -> tuple[Array, Any]:
         """The rounding is that of the user's features, so only lengths say anything of it."""

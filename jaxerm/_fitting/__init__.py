@@ -6,19 +6,19 @@ Besides the public calls, this exports what the layers above need to fit batches
 from jaxerm._fitting.api import explain, fit, fit_batch, sweep
 from jaxerm._fitting.call import Call, read_call
 from jaxerm._fitting.certification import duality_gap
-from jaxerm._fitting.derivative_plan import DerivativePlan, derivative_plans
 from jaxerm._fitting.diagnosis import Diagnosis, diagnose
 from jaxerm._fitting.driver import solve
 from jaxerm._fitting.evaluation import check_scale, mean_loss, risk, targets_for, without_nan
 from jaxerm._fitting.largest_penalty import largest_group_penalty, largest_l1_penalty
 from jaxerm._fitting.members import refuse_oversized_results
 from jaxerm._fitting.options import FitOptions, takes_fit_options
-from jaxerm._fitting.pacing import sweeps_at_once
 from jaxerm._fitting.result import Fit, fitted_values, linear_scores
-from jaxerm._fitting.solution import Solution
 from jaxerm._fitting.status import ConvergenceError, ConvergenceWarning, Status
 from jaxerm._fitting.task import Batch, Data, Task
 from jaxerm._fitting.traits import Traits
+from jaxerm._fitting.xla.derivative_plan import DerivativePlan, derivative_plans
+from jaxerm._fitting.xla.plan import sweeps_at_once
+from jaxerm._fitting.xla.solution import Solution
 
 __all__ = [
     "Batch",

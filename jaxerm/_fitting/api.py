@@ -10,6 +10,7 @@ from jaxerm._fitting.explanation import describe
 from jaxerm._fitting.members import Unbatched
 from jaxerm._fitting.options import FitOptions, takes_fit_options
 from jaxerm._fitting.result import Fit
+from jaxerm._runtime.machine import agree_on_memory
 from jaxerm._runtime.progress import parts_of
 from jaxerm.losses import Loss
 from jaxerm.regularizers import Regularizer
@@ -119,6 +120,7 @@ def sweep(
     >>> path.theta.round(6).tolist()
     [[1.5, 2.0], [0.75, 1.0]]
     """
+    agree_on_memory()
     return read_to_solve("sweep", X, y, loss, regularizer, **options).fit(progress)
 
 
@@ -141,6 +143,7 @@ def fit_batch(
     >>> je.fit_batch(X, jnp.ones((2, 2)), "square").theta.round(6).tolist()
     [[1.0], [0.5]]
     """
+    agree_on_memory()
     return read_to_solve("fit_batch", X, y, loss, regularizer, **options).fit(progress)
 
 
@@ -168,7 +171,7 @@ def explain(
     ...
     engine         xla, since ...
     ...
-    stage 1        InteriorPoint: ...
+    stage 1        Newton: ...
     ...
     """
     if call not in (None, *get_args(Kind)):

@@ -17,10 +17,10 @@ from jaxerm._core.tolerances import default_tol
 from jaxerm._designs import as_matrix
 from jaxerm._designs.reading import compressed
 from jaxerm._fitting.alignment import aligned
-from jaxerm._fitting.plan import LARGEST_FACTOR
 from jaxerm._fitting.result import Fit
 from jaxerm._fitting.targets import read_offset, read_weights, rounded_targets, rows_last
 from jaxerm._fitting.task import Data, Task, Unrounded
+from jaxerm._fitting.xla.layout import LARGEST_FACTOR
 from jaxerm._runtime.machine import Machine, machine_of
 from jaxerm.losses._base import keeps_float64
 from jaxerm.regularizers import Regularizer

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple, Unpack
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -21,6 +22,7 @@ from jaxerm._fitting.status import Circumstances, ConvergenceWarning, Status, fa
 from jaxerm._fitting.task import Batch, Data, Task, Unrounded
 from jaxerm._fitting.traits import Traits
 from jaxerm._runtime.devices import placed_like
+from jaxerm._runtime.machine import agree_on_memory
 
 _OUTLIER_RATIO, _SAMPLED_ROWS = 1e8, 256
 
@@ -117,6 +119,8 @@ def read_call(
     kind: Kind, /, X: Any, y: Any, loss: Any, regularizer: Any, **options: Unpack[FitOptions]
 ) -> Call:
     """Read arguments as the call of this name does. "fit" has no batch."""
+    if kind != "fit":
+        agree_on_memory()
     call = read_to_solve(kind, X, y, loss, regularizer, **options)
     return call._replace(task=call.task.laid_out())
 
@@ -132,5 +136,7 @@ def read_to_solve(
         is_direct = not is_staged(task) and task.machine.devices == 1
         if not is_direct or obstacle(task, Traits.of(task, batch)):
             task = task.laid_out()
+    elif task.machine.platform != "cpu" and not is_staged(task):
+        task = task.with_data(X=jax.device_put(task.data.X))  # Each program would upload it again.
     outputs = names_of(y) if task.data.has_columns else None
     return Call(task, batch, classes, names_of(X), outputs, unrounded)

@@ -14,13 +14,13 @@ from jaxerm._core.nan_derivative import with_nan_derivative
 from jaxerm._core.predictors import read_predictor, rows_for
 from jaxerm._core.tolerances import FEASIBLE_UNITS, GRADIENT_UNITS, default_tol
 from jaxerm._fitting.call import read_call
-from jaxerm._fitting.derivative_plan import DerivativePlan, derivative_plans
 from jaxerm._fitting.driver import solve
 from jaxerm._fitting.result import Fit
-from jaxerm._fitting.solution import shared_problem
 from jaxerm._fitting.status import Status
 from jaxerm._fitting.task import Data, Task
 from jaxerm._fitting.traits import Traits
+from jaxerm._fitting.xla.derivative_plan import DerivativePlan, derivative_plans
+from jaxerm._fitting.xla.solution import shared_problem
 from jaxerm._problem.certificate import Primal
 from jaxerm._runtime.compilation import Program
 from jaxerm._runtime.precision import with_float64

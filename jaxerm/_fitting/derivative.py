@@ -15,9 +15,9 @@ from jaxerm._fitting.derivative_warning import warning_once, watched
 from jaxerm._fitting.implicit import Known, sparse_jvp
 from jaxerm._fitting.native_derivative import NativePlan
 from jaxerm._fitting.result import Fit
-from jaxerm._fitting.solution import XlaPlan, has_minimizer
 from jaxerm._fitting.status import Circumstances, Status, failure_report
 from jaxerm._fitting.task import Batch, Data
+from jaxerm._fitting.xla.solution import XlaPlan, has_minimizer
 from jaxerm._runtime.chunks import map_marked
 from jaxerm._runtime.compilation import Program
 from jaxerm._runtime.devices import partitioned
@@ -35,13 +35,18 @@ class _Attempt(NamedTuple):
     known: Known
 
 
-_Attached = tuple[Fit, Array]
+Attached = tuple[Fit, Array]
 """A fit, and whether the derivative of its objective is known. Its status says that of θ."""
 
 
-def differentiable(plans: Plans, batch: Batch | None, data: Data, fit: Fit, tol: Array) -> Fit:
+def attach(plans: Plans, batch: Batch | None, data: Data, fit: Fit, tol: Array) -> Attached:
     """Make a solver's answer depend on the data. Nothing runs unless a derivative is taken."""
-    fit, objective_known = _attach(plans, batch, data, fit, tol)
+    return _attach(plans, batch, data, fit, lax.stop_gradient(tol))
+
+
+def with_warning(attached: Attached) -> Fit:
+    """Return the fit, which warns if an eager call uses a derivative that is not known."""
+    fit, objective_known = attached
     status, objective_known = lax.stop_gradient((fit.status, objective_known))
     # Members with any other failing status get the warning of a plain call.
     if is_traced(status) or not (unknown := np.asarray(status) == Status.NO_DERIVATIVE).any():
@@ -56,8 +61,8 @@ def differentiable(plans: Plans, batch: Batch | None, data: Data, fit: Fit, tol:
 
 
 @functools.partial(Program, static=2)
-def _attach(plans: Plans, batch: Batch | None, data: Data, fit: Fit, tol: Array) -> _Attached:
-    def attach(arguments: tuple[Data, Fit, Array]) -> _Attached:
+def _attach(plans: Plans, batch: Batch | None, data: Data, fit: Fit, tol: Array) -> Attached:
+    def attach(arguments: tuple[Data, Fit, Array]) -> Attached:
         return _member(plans, *arguments) if batch is None else _members(plans, batch, *arguments)
 
     found, known = partitioned(attach, vary_together((data, fit.replace(history=None), tol)))
@@ -65,14 +70,14 @@ def _attach(plans: Plans, batch: Batch | None, data: Data, fit: Fit, tol: Array)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _members(plans: Plans, batch: Batch, data: Data, fit: Fit, tol: Array) -> _Attached:
+def _members(plans: Plans, batch: Batch, data: Data, fit: Fit, tol: Array) -> Attached:
     return fit, fit.converged
 
 
 def _members_jvp(plans: Plans, batch: Batch, primals: Any, tangents: Any) -> Any:
     fit, tol = lax.stop_gradient(primals[1:])
 
-    def mapped(data: Data) -> _Attached:
+    def mapped(data: Data) -> Attached:
         return map_marked(
             lambda member: _member(plans, *member),
             (data, fit, tol),
@@ -88,7 +93,7 @@ _members.defjvp(_members_jvp, symbolic_zeros=True)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _member(plans: Plans, data: Data, fit: Fit, tol: Array) -> _Attached:
+def _member(plans: Plans, data: Data, fit: Fit, tol: Array) -> Attached:
     return fit, fit.converged
 
 
@@ -96,7 +101,7 @@ def _member_jvp(plans: Plans, primals: Any, tangents: Any) -> Any:
     fit, tol = lax.stop_gradient(primals[1:])
     exists = has_minimizer(fit)
 
-    def at_exact_solution(data: Data) -> _Attached:
+    def at_exact_solution(data: Data) -> Attached:
         def again(plan: Plan, last: _Attempt) -> _Attempt:
             return select(last.known.coefficients, last, _attempt(plan, data, fit, tol))
 
@@ -126,12 +131,14 @@ def _attempt(plan: Plan, data: Data, fit: Fit, tol: Array) -> _Attempt:
     # derivative in the chain rule, is as accurate as the derivative.
     rise = jnp.maximum(end.objective - fit.objective, 0)
     gains = fit.converged & (end.converged | (rise <= fit.gap))
-    gains = known.coefficients & (gains | (fit.status == Status.STALLED.value))
+    is_open = fit.status == Status.STALLED.value
+    gains = (known.coefficients & (gains | is_open)) | (is_open & plan.completes)
     refined = fit.replace(
         theta=end.theta,
         intercept=end.intercept,
         objective=end.objective,
         gap=jnp.where(fit.converged, jnp.fmin(end.gap, fit.gap + rise), end.gap),
-        status=jnp.where(end.converged, Status.CONVERGED.value, fit.status),
+        steps=jnp.where(is_open & plan.completes, end.steps, fit.steps),
+        status=jnp.where(end.converged | (is_open & plan.completes), end.status, fit.status),
     )
     return _Attempt(select(gains, refined, fit), plan.moving(data, exact), known)

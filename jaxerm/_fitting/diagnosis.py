@@ -10,12 +10,12 @@ from jaxerm._core.arithmetic import epsilon
 from jaxerm._core.result import Result
 from jaxerm._core.tolerances import DERIVATIVE_ERROR
 from jaxerm._fitting.call import read_call
-from jaxerm._fitting.derivative_plan import DerivativePlan, derivative_plans
 from jaxerm._fitting.options import FitOptions, takes_fit_options
 from jaxerm._fitting.result import Fit
-from jaxerm._fitting.solution import Solution
 from jaxerm._fitting.task import Data
 from jaxerm._fitting.traits import Traits
+from jaxerm._fitting.xla.derivative_plan import DerivativePlan, derivative_plans
+from jaxerm._fitting.xla.solution import Solution
 from jaxerm._problem.active_set import identify
 from jaxerm._problem.conditioning import condition, curvature_jumps
 from jaxerm._problem.problem import Problem
@@ -94,9 +94,7 @@ def _is_degenerate(problem: Problem, exact: Refined, near: float) -> Array:
     multipliers = jnp.where(
         multipliers > _NOISE_UNITS * problem.eps * problem.baseline, multipliers, 0
     )
-    more, fewer = (
-        identify(problem, x, exact.best.slopes, multipliers, t)[0] for t in (near, -near)
-    )
+    more, fewer = (identify(problem, x, exact.best.duals, multipliers, t)[0] for t in (near, -near))
     u = problem.loss_inputs(x)
     reach = near * (jnp.abs(u) + jnp.abs(problem.shift))
     return ~more.same_as(fewer) | curvature_jumps(problem, u, reach).any()

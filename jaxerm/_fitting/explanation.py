@@ -6,24 +6,22 @@ from typing import Any
 
 from jaxerm import _native
 from jaxerm._core.arrays import format_bytes
-from jaxerm._core.checks import is_staged
 from jaxerm._designs import Summation
 from jaxerm._fitting import native_scope
 from jaxerm._fitting.native import is_narrow
-from jaxerm._fitting.plan import Path, Plan, Stage, plan
 from jaxerm._fitting.task import Batch, Task
 from jaxerm._fitting.traits import Traits
-from jaxerm._runtime.machine import Machine
-from jaxerm.solvers._crossover import Crossover
+from jaxerm._fitting.xla.plan import Checks, Stage, plan
+from jaxerm._fitting.xla.targets import are_independent
 
 
 def describe(task: Task, batch: Batch | None) -> str:
     """Write one labelled line for each choice."""
-    traits = Traits.of(task, batch)._replace(eager=not is_staged(task))
+    traits = Traits.of(task, batch)
     if native_scope.serves(task, traits):
         route = _native_lines(task, batch)
     else:
-        route = _xla_lines(task, batch, traits, plan(traits, batch, task.machine))
+        route = _xla_lines(task, batch, traits)
     return "\n".join(f"{label:15}{text}" for label, text in (*_setting(task, traits), *route))
 
 
@@ -56,58 +54,60 @@ def _native_lines(task: Task, batch: Batch | None) -> Iterator[tuple[str, str]]:
     yield "solver", f"{smooth if task.data.loss.smooth else kinked}, with iterates in float64."
 
 
-def _xla_lines(
-    task: Task, batch: Batch | None, traits: Traits, plan: Plan
-) -> Iterator[tuple[str, str]]:
-    machine, route = task.machine, plan.route
+def _xla_lines(task: Task, batch: Batch | None, traits: Traits) -> Iterator[tuple[str, str]]:
     reason = native_scope.obstacle(task, traits)
     yield "engine", f"xla, since the native one does not serve: {reason}"
+    if are_independent(task.data):
+        size, varying = (batch.size, batch.varying) if batch else (1, frozenset())
+        batch, traits = (
+            Batch(size * traits.outputs, varying | {"data.y"}),
+            traits._replace(outputs=1),
+        )
+    stages = plan(traits, batch, task.machine).stages
     if batch is not None:
-        yield "batch", _batch(batch, traits, plan, machine)
-    padding = [f"{plan.rows:,} rows"] * (plan.rows > traits.n)
-    padding += [f"{plan.members:,} members"] * (batch is not None and plan.members > batch.size)
-    if padding:
-        yield "padding", f"to {' and '.join(padding)}, so that nearby sizes share a compilation"
+        yield "batch", _batch(batch, traits, stages[0])
+    form = stages[0].form
     design = [
         "sparse" if traits.sparse else "dense",
         *["centred"] * traits.intercept,
-        *["in its row space"] * route.form.row_space,
+        *["in its row space"] * form.row_space,
     ]
     if traits.sparse:
         design += [f"{traits.entries:,} entries stored, {traits.dense_columns:,} dense columns"]
-    design += ["as given" if route.form.row_major else "transposed"] * (not traits.sparse)
-    if route.form.rows_per_block < plan.rows:
-        design += [f"read {route.form.rows_per_block:,} rows at a time"]
-    summation = Summation.TREE if traits.sparse else route.form.summation
+    design += ["as given" if form.row_major else "transposed"] * (not traits.sparse)
+    if form.rows_per_block < traits.n:
+        design += [f"read {form.rows_per_block:,} rows at a time"]
+    summation = Summation.TREE if traits.sparse else form.summation
     yield "design", f"{', '.join(design)}; rows are summed by {summation.value}"
-    yield "linear solver", _named(route.linear_solver)
-    for index, stage in enumerate(route.stages):
-        when = "Only for members that need it" if index else ""
-        when += ", and compiled only then" if index >= plan.first_stages else ""
-        lines = [*_methods(task, stage), *[f"{when}."] * bool(when)]
+    yield "linear solver", _named(stages[0].linear_solver)
+    for index, stage in enumerate(stages):
+        lines = [*_methods(stage.solver or task.solver), *_notes(stage, is_first=index == 0)]
         yield from zip([f"stage {index + 1}", *[""] * len(lines)], lines, strict=False)
-    if plan.fallback is not None:
-        yield "fallback", "A member that float32 cannot settle is solved again in float64."
 
 
-def _methods(task: Task, stage: Stage) -> list[str]:
-    solver = stage.solver or task.solver
-    methods = [*solver.methods, solver] if isinstance(solver, Crossover) else [solver]
-    lines = [_named(method) for method in (*methods, *stage.finishers)]
-    correction = "The dual point is projected on Xᵀs = 0 for features with little or no penalty."
-    return lines + [correction] * (stage.corrector is not None)
+def _methods(solver: Any) -> list[str]:
+    return [_named(solver), *(_methods(solver.inner) if hasattr(solver, "inner") else [])]
 
 
-def _batch(batch: Batch, traits: Traits, plan: Plan, machine: Machine) -> str:
+def _notes(stage: Stage, is_first: bool) -> list[str]:
+    checks = stage.checks or Checks()
+    notes = {
+        "It runs in float64.": stage.widened,
+        "Of several minimisers, it gives the shortest.": checks.shortens,
+        "It looks for a direction along which the loss falls for ever.": checks.seeks_separation,
+        "The dual point is projected on Xᵀs = 0 for features with little or no penalty.": (
+            checks.corrector
+        ),
+        "Only members that need it take it. Outside jit it is compiled only then.": not is_first,
+    }
+    return [note for note, holds in notes.items() if holds]
+
+
+def _batch(batch: Batch, traits: Traits, stage: Stage) -> str:
     designs = "each with its own design" if batch.own_designs(traits.holds) else "on one design"
-    at_once = min(plan.shared_chunk or plan.chunk, plan.path.width if plan.path else plan.members)
+    at_once = min(stage.chunk, stage.anchors or batch.size)
     text = f"{batch.size:,} members {designs}, up to {at_once:,} at a time"
-    if isinstance(plan.path, Path):
-        return f"{text}, started from a path through {plan.path.anchors} of them"
-    if plan.path is not None:
-        return f"{text}, each started from those with a stronger penalty"
-    threads = 1 if plan.shared_chunk else machine.workers(plan.threads)
-    return f"{text} on each of {threads} threads" if threads > 1 else text
+    return f"{text}, started from a path through {stage.anchors} of them" if stage.anchors else text
 
 
 def _named(method: Any) -> str:

@@ -12,13 +12,13 @@ from jaxerm._core.checks import finite, require
 from jaxerm._core.namespace import xp
 from jaxerm._core.nan_derivative import nan_unless, total
 from jaxerm._fitting.call import read_call
-from jaxerm._fitting.derivative_plan import DerivativePlan, derivative_plans
 from jaxerm._fitting.driver import solve
 from jaxerm._fitting.result import Fit
 from jaxerm._fitting.smooth import SmoothProblem
-from jaxerm._fitting.solution import exact_solution, shared_problem
 from jaxerm._fitting.task import Data, Task
 from jaxerm._fitting.traits import Traits
+from jaxerm._fitting.xla.derivative_plan import DerivativePlan, derivative_plans
+from jaxerm._fitting.xla.solution import exact_solution, shared_problem
 from jaxerm._problem.problem import Problem
 from jaxerm._runtime.compilation import Program
 from jaxerm._runtime.formula import Formula

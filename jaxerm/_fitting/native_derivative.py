@@ -21,8 +21,8 @@ from jaxerm._fitting import native
 from jaxerm._fitting.evaluation import mean_loss
 from jaxerm._fitting.implicit import Known, root
 from jaxerm._fitting.result import Fit
-from jaxerm._fitting.solution import has_minimizer
 from jaxerm._fitting.task import Data
+from jaxerm._fitting.xla.solution import has_minimizer
 from jaxerm._problem.active_set import of_line
 from jaxerm._runtime.machine import Machine
 from jaxerm._runtime.precision import cast_floats, packed, unpacked, with_float64
@@ -51,6 +51,7 @@ class NativePlan(NamedTuple):
     machine: Machine
     memory: int
     batch_chunk: int
+    completes: bool = False
 
     def search(self, data: Data, fit: Fit, tol: Array) -> tuple[Fit, Any, Known]:
         """Return the fit at the exact solution, that solution, and what is known of it."""

@@ -35,13 +35,13 @@ class Traits(NamedTuple):
     smooth: bool
     quadratic: bool
     classifies: bool
-    endless: bool
+    lacks_minimum: bool
     """Whether the loss may fall for ever."""
 
     has_terms: bool
-    """Whether the regularizer is spelt out."""
+    """Whether the regularizer lists its ℓ1 and ℓ2 strengths and its balls, by `terms`."""
     second_order: bool
-    """Whether it is, or has a model by which Newton's method can do without."""
+    """Whether Newton's method takes it: it has `terms`, or is a group penalty or has bounds."""
     ridge: bool
     constrained: bool
     kinked: bool
@@ -70,10 +70,20 @@ class Traits(NamedTuple):
     """Whether some array is divided among devices."""
     float64: bool | None
     """The caller's word on falling back on float64."""
-    last_resort: bool = False
-    """Whether the plan is another's fallback, in float64."""
-    eager: bool = False
-    """Whether results can be looked at between one program and the next."""
+    given_itemsize: int
+    """That of the user's X."""
+    rounded: bool = False
+    """Whether the caller's arrays were float64, and the task's are their roundings."""
+    is_copy: bool = False
+    """Whether these are the traits of a float64 copy of a float32 task."""
+
+    @property
+    def planned(self) -> bool:
+        """Whether the plan chooses the solvers, and ends with Newton's method."""
+        return self.second_order and self.solver in (None, Newton, Spectral)
+
+    def widened(self) -> Self:
+        return self._replace(itemsize=8, is_copy=True)
 
     @property
     def plain_ridge(self) -> bool:
@@ -82,7 +92,7 @@ class Traits(NamedTuple):
 
     @classmethod
     def of(cls, task: Task, batch: Batch | None = None) -> Self:
-        """Read the traits off a task, for a call whose stages are compiled together."""
+        """Read the traits off a task."""
         data, stop, X = task.data, task.stop, task.data.X
         loss, regularizer = data.loss, data.regularizer
         varying: list[Any] = []
@@ -107,6 +117,7 @@ class Traits(NamedTuple):
             d=data.X.shape[-1],
             outputs=data.outputs or 1,
             itemsize=data.X.dtype.itemsize,
+            given_itemsize=data.X.dtype.itemsize,
             intercept=data.intercept,
             memory=task.memory,
             entries=stored_entries(X),
@@ -116,7 +127,7 @@ class Traits(NamedTuple):
             smooth=loss.smooth,
             quadratic=loss.quadratic,
             classifies=loss._classifies,
-            endless=loss._by_row or (loss._classifies and loss.smooth and not loss.quadratic),
+            lacks_minimum=loss._by_row or (loss._classifies and loss.smooth and not loss.quadratic),
             has_terms=has_terms,
             second_order=second_order,
             ridge=terms.l2 is not None,

@@ -49,7 +49,7 @@ def of_line(line: Any, values: Any, like: Array) -> Array:
 def identify(
     problem: Problem,
     x: Array,
-    slopes: Array,
+    duals: Array,
     multipliers: Array | None = None,
     tolerance: Any = 0.0,
 ) -> tuple[ActiveSet, Point]:
@@ -60,11 +60,17 @@ def identify(
     """
     u, theta, model = problem.loss_inputs(x), problem.theta(x), problem.model
     objective = problem.objective(x, u)
-    stiffness, worth = problem.stiffness(objective, slopes), problem.worth(objective)
+    typical_curvature, objective_size = (
+        problem.typical_curvature(objective, duals),
+        problem.objective_size(objective),
+    )
     line = kinked = on_kinks = None
     if lines := problem.loss.lines():
-        probe, margin = u + slopes / stiffness, tolerance * jnp.sqrt(worth / stiffness)
-        steps = pairwise(a / stiffness for a, _ in lines)
+        probe, margin = (
+            u + duals / typical_curvature,
+            tolerance * jnp.sqrt(objective_size / typical_curvature),
+        )
+        steps = pairwise(a / typical_curvature for a, _ in lines)
         spans = [
             (c + low, c + high)
             for c, (low, high) in zip(problem.loss.corners(), steps, strict=True)
@@ -72,24 +78,24 @@ def identify(
         line = sum((probe >= high + margin).astype(jnp.int8) for _, high in spans)
         entered = sum((probe > low - margin).astype(jnp.int8) for low, _ in spans)
         kinked = (entered > line) & (problem.weights > 0)
-        surplus = slopes - of_line(line, [a for a, _ in lines], u)
+        surplus = duals - of_line(line, [a for a, _ in lines], u)
         on_kinks = jnp.where(kinked, problem.weights * surplus, 0)
 
-    v = -problem.theta(problem.loss_gradient(slopes))
+    v = -problem.theta(problem.loss_gradient(duals))
     multipliers = model.multipliers(v) if multipliers is None else multipliers
-    rate = stiffness * jnp.square(problem.theta(problem.scale))
-    worth += problem.eps * problem.worth(problem.baseline)
-    worth = jnp.minimum(worth, stiffness * problem.squared_size(theta))
-    features, multipliers = model.identify(theta, v, multipliers, rate, worth, tolerance)
+    rate = typical_curvature * jnp.square(problem.theta(problem.scale))
+    objective_size += problem.eps * problem.objective_size(problem.baseline)
+    objective_size = jnp.minimum(objective_size, typical_curvature * problem.squared_size(theta))
+    features, multipliers = model.identify(theta, v, multipliers, rate, objective_size, tolerance)
     x = problem.with_theta(x, model.restrict(theta, features))
     return ActiveSet(line, kinked, features), Point(x, on_kinks, multipliers)
 
 
 def contains(
-    problem: Problem, active: ActiveSet, x: Array, slopes: Array, multipliers: Array
+    problem: Problem, active: ActiveSet, x: Array, duals: Array, multipliers: Array
 ) -> Array:
     """Tell whether a primal and a dual point lie on an active set, up to rounding."""
     tolerances = _ROUNDING_UNITS * problem.eps * jnp.array([-1, 1], x.dtype)
-    either = jax.vmap(lambda t: identify(problem, x, slopes, multipliers, t)[0])(tolerances)
+    either = jax.vmap(lambda t: identify(problem, x, duals, multipliers, t)[0])(tolerances)
     pairs = zip(active.choices(), either.choices(), strict=True)
     return jnp.array([(own == other).any(0).all() for own, other in pairs]).all()

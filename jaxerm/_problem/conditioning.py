@@ -72,8 +72,8 @@ def hinges_on_rounding(problem: Problem, x: Array) -> Array:
     reach = _DOUBT_UNITS * problem.eps * problem.input_sizes(x)
     doubtful = curvature_jumps(problem, u, reach)
     doubts = doubtful * (loss.phi_prime(u + reach) - loss.phi_prime(u - reach))
-    slopes = problem.weights * jnp.stack([doubts, ~doubtful * loss.phi_prime(u)])
-    hidden, seen = jax.vmap(problem.design.abs_rmatvec)(slopes)
+    duals = problem.weights * jnp.stack([doubts, ~doubtful * loss.phi_prime(u)])
+    hidden, seen = jax.vmap(problem.design.abs_rmatvec)(duals)
     return jnp.any(hidden > DERIVATIVE_ERROR * seen)
 
 

@@ -21,14 +21,17 @@ _UNCHASED_SHARE = ROUNDING_SHARE / 64
 
 def allowance(problem: Problem, objective: Array, tol: Any) -> Array:
     """Return the measured gap at which a solver has done its work."""
-    size, units = problem.worth(objective), SMOOTH_UNITS if problem.loss.smooth else KINK_UNITS
+    size, units = (
+        problem.objective_size(objective),
+        SMOOTH_UNITS if problem.loss.smooth else KINK_UNITS,
+    )
     unchased = jnp.minimum(units * problem.eps * problem.baseline, _UNCHASED_SHARE * size)
     return tol * size + unchased + problem.negligible
 
 
 def proved_allowance(problem: Problem, objective: Array, tol: Array, eps: float) -> Array:
     """Return the largest proved gap that counts as converged, for results of precision `eps`."""
-    size = problem.worth(objective)
+    size = problem.objective_size(objective)
     rounding = jnp.minimum(ROUNDING_SHARE * size, ROUNDING_SHARE_UNITS * eps * problem.baseline)
     # Outliers' losses are rounded too, and that may hide a gap which is large for the other rows.
     return tol * size + rounding - 2 * problem.eps * (objective - size)
@@ -37,11 +40,6 @@ def proved_allowance(problem: Problem, objective: Array, tol: Array, eps: float)
 def fine_allowance(problem: Problem, objective: Array, tol: Array, eps: float) -> Array:
     """Return `tol` plus a few units of rounding, with no share of the objective."""
     return tol * objective + KINK_UNITS * eps * problem.baseline
-
-
-def may_be_zero(problem: Problem, objective: Array) -> Array:
-    """Tell, with little work, whether `fits_exactly` is worth asking."""
-    return (objective <= ZERO_UNITS * problem.eps * problem.baseline) & problem.unpenalized
 
 
 def fits_exactly(problem: Problem, x: Array, intercept: Array, gap: Array, eps: float) -> Array:
@@ -53,12 +51,15 @@ def fits_exactly(problem: Problem, x: Array, intercept: Array, gap: Array, eps: 
     floored = jnp.where(sizes > 0, sizes, problem.average(sizes) * eps)
     usual = jnp.exp(problem.output_means(jnp.log(floored)))
     noise = NOISE_UNITS * eps * (sizes + jnp.nan_to_num(usual) + theta.any() * intercept)
-    lines, bend = loss.lines(), problem.curvature(u) if loss._by_row else problem.peak_curvature(u)
-    noise = (lines[-1][0] - lines[0][0]) * noise if lines else bend * noise**2
+    lines, curvature = (
+        loss.lines(),
+        problem.curvature(u) if loss._by_row else problem.peak_curvature(u),
+    )
+    noise = (lines[-1][0] - lines[0][0]) * noise if lines else curvature * noise**2
     explained = problem.mean(losses > noise) == 0
     explained &= ~theta.any() | (problem.mean(losses) <= ZERO_UNITS * eps * problem.baseline)
     level = problem.negligible_at(eps)
-    explained = jnp.where(problem.endless, problem.mean(losses) <= level, explained)
+    explained = jnp.where(problem.lacks_minimum, problem.mean(losses) <= level, explained)
     # Losses that were flushed to zero explain nothing.
     explained &= jnp.isfinite(gap) & ((gap == 0) | (eps**2 * problem.baseline > 0))
     return explained & (problem.regularizer.penalty(theta) <= level)

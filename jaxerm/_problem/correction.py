@@ -23,7 +23,7 @@ from jaxerm._core.tolerances import (
     RANK_PROBES,
     RESOLVED,
 )
-from jaxerm._problem.certificate import Dual, Primal, certify, gradient_with_error
+from jaxerm._problem.certificate import Dual, Primal, bound_by_entries, gradient_with_error
 from jaxerm._problem.conditioning import normal_probes
 from jaxerm._problem.linear_solvers import Solve
 from jaxerm._problem.problem import Problem
@@ -31,6 +31,8 @@ from jaxerm._problem.problem import Problem
 _MOST_ROUNDS = 12
 _NEGLIGIBLE_POWER = 0.75
 """A slope this power of ε below the others is tiny. Its row alone may see some direction."""
+_DAMPING = 8
+"""The correction ignores directions that the rows see by less than this many times their error."""
 _BUDGET = 1 / 16
 """The share of the allowance that a feature's regularizer may spend on rounding."""
 
@@ -40,37 +42,47 @@ class _Attempts(NamedTuple):
     made: Array
 
 
-def certify_corrected(
-    problem: Problem, primal: Primal, slopes: Array, gap: Array, allowed: Array
+def corrected_bound(
+    problem: Problem, primal: Primal, duals: Array, gap: Array, allowed: Array
 ) -> Array:
     """Return the lesser of `gap` and what corrected slopes prove.
 
-    If that is more than is `allowed`, the tiny slopes are dropped for a second try.
+    If that is more than is `allowed`, the tiny dual variables are dropped for a second try. A third
+    counts columns as collinear if they cancel to the rounding of a float32 X.
     """
-    slopes = problem.dual_feasible(slopes)
-    least = problem.eps**_NEGLIGIBLE_POWER * jnp.sqrt(problem.mean(slopes * slopes))
+    duals = problem.dual_feasible(duals)
+    least = problem.eps**_NEGLIGIBLE_POWER * jnp.sqrt(problem.mean(duals * duals))
+
+    data_eps = problem.design.form.data_eps
+    attempts = 2 + (data_eps > problem.eps)
 
     def attempt(state: _Attempts) -> _Attempts:
-        kept = jnp.where(jnp.abs(slopes) >= state.made * least, slopes, 0)
+        kept = jnp.where(jnp.abs(duals) >= (state.made == 1) * least, duals, 0)
         kept = problem.loss._dual_feasible(kept, problem.sign, None)
-        found = _corrected_gap(problem, primal, kept, _BUDGET * allowed)
+        blur = jnp.where(state.made == 2, NULL_UNITS * data_eps, 0).astype(gap.dtype)
+        found = _corrected_gap(problem, primal, kept, _BUDGET * allowed, blur)
         return _Attempts(jnp.fmin(found, state.gap), state.made + 1)
 
     def going(state: _Attempts) -> Array:
-        return (state.made == 0) | ((state.made == 1) & (state.gap > allowed))
+        return (state.made == 0) | ((state.made < attempts) & (state.gap > allowed))
 
     return loop(going, attempt, _Attempts(gap, jnp.int32(0))).gap
 
 
-def _corrected_gap(problem: Problem, primal: Primal, slopes: Array, budget: Array) -> Array:
-    """Correct the slopes for the features whose rounding would cost more than `budget`."""
-    theta, typical = problem.theta(primal.x), jnp.sqrt(problem.average(slopes * slopes))
-    low, high = (jnp.asarray(end, slopes.dtype) for end in problem.loss.slope_range())
-    room = jnp.minimum(jnp.minimum(slopes - low, high - slopes), typical)
-    room = jnp.maximum(jnp.abs(slopes), room)
+def _corrected_gap(
+    problem: Problem, primal: Primal, duals: Array, budget: Array, blur: Array
+) -> Array:
+    """Correct the slopes for the features whose rounding would cost more than `budget`.
+
+    `blur` is the relative error of the entries of X, within which columns count as collinear.
+    """
+    theta, typical = problem.theta(primal.x), jnp.sqrt(problem.average(duals * duals))
+    low, high = (jnp.asarray(end, duals.dtype) for end in problem.loss.slope_range())
+    room = jnp.minimum(jnp.minimum(duals - low, high - duals), typical)
+    room = jnp.maximum(jnp.abs(duals), room)
     rows = problem.weights * room
 
-    gradient, error = gradient_with_error(problem, slopes)
+    gradient, error = gradient_with_error(problem, duals)
     v, rounding = -problem.theta(gradient), problem.theta(error)
     wanted, reach = problem.model.subgradient(theta, v, rounding), rounding
     if problem.loss._coupled:  # What is taken off one output's gradient goes to the others.
@@ -88,7 +100,7 @@ def _corrected_gap(problem: Problem, primal: Primal, slopes: Array, budget: Arra
     # The slopes of a coupled loss add up to zero in each row, and so do the outputs' gradients.
     implied = problem.redundant(problem.pad(costly, True))
     corrected &= jnp.logical_not(implied)
-    solve = problem.factor(rows, jnp.zeros_like(norms), corrected)
+    solve = problem.factor(rows, jnp.square(_DAMPING * blur * norms), corrected)
 
     def effects(rhs: Array) -> tuple[Array, Array]:
         """Return the relative change of each slope, and the change of the gradient."""
@@ -97,16 +109,16 @@ def _corrected_gap(problem: Problem, primal: Primal, slopes: Array, budget: Arra
 
     sides = jnp.concatenate([miss[None], error * normal_probes(PROBES, norms)])
     share, leak = (PROBE_MARGIN * jnp.abs(each).sum(0) for each in jax.vmap(effects)(sides))
-    rank = functools.partial(_rank, problem, rows, norms, solve)
+    rank = functools.partial(_rank, problem, rows, norms, solve, blur)
     independent, collinear = jax.vmap(rank)(corrected * normal_probes(RANK_PROBES, norms))
 
     kept, corrected = 1 - share, problem.theta(corrected)
-    ends = (problem.loss.nearest_slope(kept * slopes + side * share * room) for side in (-1, 1))
+    ends = (problem.loss.nearest_slope(kept * duals + side * share * room) for side in (-1, 1))
     v, rounding = jnp.where(corrected, wanted, v), rounding + problem.theta(leak)
     rounding *= ~corrected
     if problem.loss._coupled:
         v, rounding = _implied_by_others(problem, problem.theta(implied), v, rounding)
-    gap = certify(whole, primal, Dual(tuple(ends), kept * v, rounding))
+    gap = bound_by_entries(whole, primal, Dual(tuple(ends), kept * v, rounding))
     # No slopes can match the regularizer's pull along a direction that the rows do not see.
     gap += jnp.where(independent.all(), 0, jnp.sum(corrected * jnp.abs(wanted * theta)))
     return jnp.where((independent | collinear).all() & (share < 1 / 2), gap, jnp.inf)
@@ -130,7 +142,7 @@ class _Unresolved(NamedTuple):
 
 
 def _rank(
-    problem: Problem, rows: Array, norms: Array, solve: Solve, probe: Array
+    problem: Problem, rows: Array, norms: Array, solve: Solve, blur: Array, probe: Array
 ) -> tuple[Array, Array]:
     """Tell whether the columns are independent, and if not, whether they are exactly collinear.
 
@@ -149,6 +161,9 @@ def _rank(
     def strip(state: _Unresolved) -> _Unresolved:
         scores = problem.design.matvec(state.direction)
         rest = state.direction - solve(problem.design.rmatvec(rows * scores))
+        if problem.design.form.data_eps > problem.eps:
+            scores = jnp.abs(scores) - blur * problem.design.abs_matvec(state.direction)
+            scores = jnp.maximum(scores, 0)
         return _Unresolved(rest, norm((jnp.sqrt(rows) * scores).ravel()), state.rounds + 1)
 
     def going(state: _Unresolved) -> Array:

@@ -235,7 +235,7 @@ class _Search(NamedTuple):
     x: Array
     residual: Array
     direction: Array
-    energy: Array
+    squared_residual: Array
     steps: Array
 
 
@@ -246,16 +246,20 @@ def conjugate_gradients(
     size = norm(rhs)
 
     def going(search: _Search) -> Array:
-        return (norm(search.residual) > accuracy) & (search.energy > 0) & (search.steps < most)
+        return (
+            (norm(search.residual) > accuracy)
+            & (search.squared_residual > 0)
+            & (search.steps < most)
+        )
 
     def step(search: _Search) -> _Search:
         preconditioned = precondition(search.residual)
-        energy = jnp.sum(search.residual * preconditioned)
-        direction = preconditioned + energy / search.energy * search.direction
+        squared_residual = jnp.sum(search.residual * preconditioned)
+        direction = preconditioned + squared_residual / search.squared_residual * search.direction
         image = product(direction)
         length = divide(jnp.sum(search.residual * direction), jnp.sum(direction * image))
         x, residual = search.x + length * direction, search.residual - length * image
-        return _Search(x, residual, direction, energy, search.steps + 1)
+        return _Search(x, residual, direction, squared_residual, search.steps + 1)
 
     zero = jnp.zeros_like(rhs)
     start = _Search(zero, divide(rhs, size), zero, jnp.ones_like(size), jnp.int32(0))

@@ -17,6 +17,7 @@ from jaxerm._core.tolerances import (
     GRADIENT_UNITS,
     KINK_UNITS,
     OUTLIER_RATIO,
+    SCORE_UNITS,
     ZERO_SQUARED_UNITS,
 )
 from jaxerm._designs import Design
@@ -34,7 +35,7 @@ _MEDIAN_HALVINGS = 12
 class Problem(Module):
     """Minimise Σ wᵢ phi(uᵢ) + r(θ) over x, where u = sign * (design x) - shift.
 
-    The dual variables are `slopes`, which equal phi'(u) at the optimum. They and u have shape (n,),
+    The dual variables are `duals`, which equal phi'(u) at the optimum. They and u have shape (n,),
     or (K, n) with K outputs, and sums run over all their entries. x is flat: the d entries of θ,
     output by output, and then any intercepts.
     """
@@ -62,6 +63,8 @@ class Problem(Module):
     """An objective that counts as zero at any x; 0 if the optimum must be positive."""
     shift_sizes: Array | None = None
     """The size of what was rounded in making the shift, where that is more than the shift's own."""
+    entrywise: bool = static(default=True)
+    """Whether rounding errors are bounded by products with |A|, and not by the columns' norms."""
 
     @classmethod
     def build(
@@ -87,6 +90,13 @@ class Problem(Module):
         shift = shift if lost is None else shift + lax.stop_gradient(lost)
         scale = lax.stop_gradient(design).column_norms(lax.stop_gradient(weights))
         terms = sign, shift, weights, loss, regularizer
+        if (
+            design.form.rounded and shift.ndim
+        ):  # What centring and the offset cancel was rounded too.
+            cancelled = jnp.abs(centre) + (0 if offset is None else 2 * jnp.abs(offset))
+            shift_sizes = (0 if shift_sizes is None else shift_sizes) + cancelled / (
+                2 * SCORE_UNITS
+            )
         draft = cls(design, linear_solver, *terms, centre, scale, scale, level)
 
         fixed = lax.stop_gradient(draft)
@@ -220,9 +230,9 @@ class Problem(Module):
         scale, origin = design.column_norms(self.weights), space.from_reduced(self.origin)
         return self.replace(design=design, scale=scale, origin=origin), space.from_reduced(x)
 
-    def accurate(self, to_last_digits: Array | None = None) -> Self:
+    def accurate(self) -> Self:
         """Return the same problem on `Design.accurate`."""
-        return self.replace(design=self.design.accurate(to_last_digits))
+        return self.replace(design=self.design.accurate(to_last_digits=self.entrywise))
 
     def take_rows(self, chosen: Array) -> Self:
         """Return the problem on some of the rows, with equal weights."""
@@ -290,6 +300,20 @@ class Problem(Module):
         return sizes if self.shift_sizes is None else sizes + self.shift_sizes
 
     @property
+    def rounded(self) -> bool:
+        """Whether the user's X may have been rounded before its columns were centred."""
+        return self.design.form.rounded and self.design.intercept
+
+    @property
+    def centre_errors(self) -> Array:
+        """Bound the error of each column's entries that comes from rounding its centre's part."""
+        return self.eps / 2 * self.design.variables.centre_sizes(self.scale)
+
+    def centre_rounding(self, x: Array) -> Any:
+        """Bound the effect of those errors on a score."""
+        return jnp.sum(self.centre_errors * jnp.abs(x)) if self.rounded else 0
+
+    @property
     def constant(self) -> Any:
         """What the user's objective has beyond this one."""
         each = self.loss._constant()
@@ -300,9 +324,9 @@ class Problem(Module):
         each = self.loss._constant()
         return GRADIENT_UNITS * self.eps * self.mean(abs(each)) if isinstance(each, Array) else 0
 
-    def loss_gradient(self, slopes: Array) -> Array:
+    def loss_gradient(self, duals: Array) -> Array:
         """Return the gradient in x of the mean loss, had it these slopes."""
-        return self.design.rmatvec(self.weights * self.sign * slopes)
+        return self.design.rmatvec(self.weights * self.sign * duals)
 
     def curvature(self, u: Array) -> Array:
         """Return phi''(u), which autodiff may have rounded to just below zero."""
@@ -314,17 +338,17 @@ class Problem(Module):
 
     # The dual.
 
-    def dual_feasible(self, slopes: Array) -> Array:
+    def dual_feasible(self, duals: Array) -> Array:
         """Move slopes into the conjugate's domain, and make them orthogonal to any intercept."""
         mean = self.output_means if self.design.intercept else None
-        return self.loss._dual_feasible(slopes, self.sign, mean)
+        return self.loss._dual_feasible(duals, self.sign, mean)
 
-    def row_gaps(self, u: Array, slopes: Array) -> Array:
+    def row_gaps(self, u: Array, duals: Array) -> Array:
         """Return each row's Fenchel-Young gap, which is never negative."""
-        return self.loss._row_gaps(slopes, u)
+        return self.loss._row_gaps(duals, u)
 
     @property
-    def endless(self) -> Any:
+    def lacks_minimum(self) -> Any:
         """Whether some row's loss falls for ever. It is a plain False where that is certain."""
         escape = self.loss._escape(self.baseline)
         if not isinstance(escape, Array):
@@ -340,10 +364,9 @@ class Problem(Module):
             return self.loss.phi_second(jnp.zeros_like(self.baseline))
         return self.average(self.curvature(self.loss_inputs(self.origin)))
 
-    def peak_curvature(self, u: Array | None) -> Array:
+    def peak_curvature(self, u: Array) -> Array:
         """Return the largest curvature: near these inputs, if the rows' losses differ."""
         if self.loss._by_row:
-            assert u is not None
             return self.counted(jnp.maximum(self.curvature(u), self.curvature(0 * u))).max()
         return self.loss.phi_second(jnp.array(CURVATURE_PEAKS, self.scale.dtype)).max()
 
@@ -362,19 +385,19 @@ class Problem(Module):
         if not self.loss.smooth:
             return jnp.where(unpenalized, KINK_UNITS * eps * self.baseline, level)
         # In a ball, a loss that falls for ever has a positive optimum, even far below rounding.
-        endless = self.endless & ~free
-        return jnp.where(endless, level * (sys.float_info.epsilon / eps) ** 2, level)
+        lacks_minimum = self.lacks_minimum & ~free
+        return jnp.where(lacks_minimum, level * (sys.float_info.epsilon / eps) ** 2, level)
 
-    def worth(self, objective: Array) -> Array:
-        """Return the size of an objective, but for the part that outlying targets fix."""
+    def objective_size(self, objective: Array) -> Array:
+        """Return what `tol` is relative to: the objective, with outlying targets capped."""
         size, robust = jnp.abs(objective), self.robust_baseline
         return size if robust is None else jnp.minimum(size, robust)
 
-    def stiffness(self, objective: Array, slopes: Array) -> Array:
-        """Estimate slope per unit of u: a curvature that has meaning even for a loss with kinks."""
-        energy = self.mean(slopes * slopes)
-        size = self.worth(objective) + self.eps * self.worth(self.baseline)
-        return jnp.where((energy > 0) & (size > 0), energy / size, 1)
+    def typical_curvature(self, objective: Array, duals: Array) -> Array:
+        """Return mean(s²)/objective, which is a curvature, and has meaning for kinks too."""
+        mean_square = self.mean(duals * duals)
+        size = self.objective_size(objective) + self.eps * self.objective_size(self.baseline)
+        return jnp.where((mean_square > 0) & (size > 0), mean_square / size, 1)
 
     def squared_size(self, x: Array) -> Array:
         """Return the mean square that x's scores would have if the columns were orthogonal."""

@@ -37,7 +37,8 @@ class Formula(Program):
 
     def sized(self, entries: int, *arguments: Any) -> Any:
         """Call a formula of this many scores, compiled if they are too many for NumPy."""
-        return (self if entries <= _MOST_SCORES or in_numpy() else self.optimised)(*arguments)
+        is_few = entries <= _MOST_SCORES or in_numpy()
+        return self(*arguments) if is_few else super().__call__(*arguments)
 
 
 def eagerly(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -4,9 +4,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxerm._core.compensated import add
 from jaxerm._core.control import any_member, loop, vary_together
 from jaxerm._core.namespace import numpy_version
 from jaxerm._runtime.chunks import equal_parts, map_parts
@@ -41,7 +43,11 @@ def folded(combine: Any, values: Array) -> Array:
 
 def reduce_rows(function: Callable[[Array], Array], X: Array) -> Array:
     """Apply a function that reduces each row by itself, with no temporary of the size of X."""
-    return map_parts(function, X, _block_length(X))
+    if (longest := _block_length(X)) >= len(X):
+        return function(X)
+    shards = _shard_count(len(X))
+    in_blocks = functools.partial(map_parts, function, longest=max(longest // shards, 1))
+    return jax.vmap(in_blocks)(X.reshape(shards, -1, *X.shape[1:])).ravel()
 
 
 def reduce_columns(combine: Any, term: Callable[..., Array], X: Array, *beside: Array) -> Array:
@@ -49,23 +55,55 @@ def reduce_columns(combine: Any, term: Callable[..., Array], X: Array, *beside: 
 
     The arrays `beside` have the rows of X, and `term` treats each row by itself.
     """
-    starts, length = equal_parts(len(X), _block_length(X))
-    if len(starts) == 1:
-        return combine.reduce(term(X, *beside), 0)
 
-    def add(index: Array, total: Array) -> Array:
-        start = jnp.minimum(index * length, len(X) - length)
-        is_new = start + jnp.arange(length) >= index * length
-        terms = term(*(lax.dynamic_slice_in_dim(a, start, length) for a in (X, *beside)))
-        return combine(total, combine.reduce(jnp.where(is_new[:, None], terms, 0), 0))
+    def part(is_new: Any, *rows: Array) -> Array:
+        return combine.reduce(jnp.where(is_new, term(*rows), 0), 0)
 
-    return lax.fori_loop(0, len(starts), add, vary_together(jnp.zeros_like(X[0]), X, beside))
+    return over_row_blocks(combine, part, (X, *beside), _block_length(X))
+
+
+def over_row_blocks(
+    combine: Any, term: Callable[..., Array], arrays: tuple[Array, ...], longest: int, axis: int = 0
+) -> Array:
+    """Combine term(is_new, *blocks) by a ufunc, over blocks of at most `longest` rows in all.
+
+    The arrays are matrices with their rows along `axis`. The last block overlaps its neighbour, and
+    `is_new` marks the rows that it must count. Sums are compensated, so that they do not drift.
+    """
+    if longest >= (n := arrays[0].shape[axis]):
+        return term(True, *arrays)
+    shards = _shard_count(n)
+    starts, length = equal_parts(n // shards, max(longest // shards, 1))
+
+    def in_shard(*arrays: Array) -> Array:
+        def part(index: Any) -> Array:
+            start = jnp.minimum(index * length, n // shards - length)
+            is_new = jnp.expand_dims(start + jnp.arange(length) >= index * length, 1 - axis)
+            return term(is_new, *(lax.dynamic_slice_in_dim(a, start, length, axis) for a in arrays))
+
+        def accumulate(index: Array, total: tuple[Array, Array]) -> tuple[Array, Array]:
+            if combine is jnp.add:
+                return add(total, (part(index), 0))
+            return combine(total[0], part(index)), total[1]
+
+        zero = vary_together(jnp.zeros_like(jax.eval_shape(part, 0)), arrays)
+        return jnp.add(*lax.fori_loop(0, len(starts), accumulate, (zero, zero)))
+
+    if shards == 1:
+        return in_shard(*arrays)
+    split = (a.reshape(*a.shape[:axis], shards, -1, *a.shape[axis + 1 :]) for a in arrays)
+    return combine.reduce(jax.vmap(in_shard, axis)(*split), 0)
+
+
+def _shard_count(n: int) -> int:
+    """Count the parts into which n rows may be sharded. A slice across them would gather them."""
+    devices = machine_of().devices
+    return 1 if n % devices or jax.sharding.get_abstract_mesh().manual_axes else devices
 
 
 def _block_length(X: Array) -> int:
     machine, size = machine_of(), X.size * X.dtype.itemsize
-    # On several devices the rows may be sharded, and slicing them would gather them.
-    if not machine.stores_summands or machine.devices > 1 or size <= (machine.cache or size):
+    if not machine.stores_summands or size <= (machine.cache or size):
         return len(X)
     return max(_BLOCK_BYTES * len(X) // size, 1)
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 import jaxlib.version
+import numpy as np
 
 from jaxerm._core.arrays import format_bytes
 
@@ -38,7 +39,6 @@ class Machine:
         threads: How many programs to run side by side; None for one on each core.
         sequential_sums: Whether a matrix-vector product adds in sequence, so that float32 drifts
             over many rows, and runs faster along long columns than along short rows.
-        slow_compiler: Whether a small job is better compiled without optimisation at first.
         batched_qr: Whether a batch of QR factorisations costs no call from the host for each.
         lapack_deadlock: Whether a large batch of factorisations can hang. See `linalg`.
         stores_summands: Whether XLA writes out all the terms of a sum before it adds them.
@@ -52,7 +52,6 @@ class Machine:
     cache: int | None = None
     threads: int | None = 1
     sequential_sums: bool = False
-    slow_compiler: bool = False
     batched_qr: bool = False
     lapack_deadlock: bool = False
     stores_summands: bool = False
@@ -101,7 +100,6 @@ CPU = Machine(
     cache=2**22,
     threads=None,
     sequential_sums=True,
-    slow_compiler=True,
     batched_qr=True,
     lapack_deadlock=jaxlib.version.__version_info__ <= (0, 11, 0),
     stores_summands=jaxlib.version.__version_info__ < (0, 10, 2),
@@ -110,6 +108,7 @@ CPU = Machine(
 GPU = Machine("gpu", 80 * 10**9)
 TPU = Machine("tpu", 16 * 2**30, float64=False, batched_qr=True)
 
+_AGREED: dict[str, int] = {}
 _ASSUMED: contextvars.ContextVar[Machine | None] = contextvars.ContextVar("machine", default=None)
 
 
@@ -134,6 +133,23 @@ def machine_of(*trees: Any) -> Machine:
     return _detect(getattr(default, "platform", default))
 
 
+def agree_on_memory() -> None:
+    """Make every process of a `jax.distributed` job plan for the least memory that any has.
+
+    Chunks follow from the memory, and processes with different chunks would wait for each other
+    for ever. This is a collective, so only calls that every process makes may use it.
+    """
+    if jax.process_count() == 1 or _AGREED or not jax.sharding.get_abstract_mesh().empty:
+        return
+    from jax.experimental.multihost_utils import process_allgather
+
+    own = machine_of()
+    with jax.core.eval_context():
+        least = process_allgather(np.int32(own.memory >> 20)).min()
+    _AGREED[own.platform] = int(least) << 20
+    _detect.cache_clear()
+
+
 def refuse_oversized(what: str, nbytes: int, remedy: str) -> None:
     """Refuse arrays that the device cannot hold twice, as it must while their parts are joined."""
     if 2 * nbytes > (memory := machine_of().memory):
@@ -154,10 +170,11 @@ def _detect(platform: str) -> Machine:
             )
         # Several devices each have a thread already.
         threads = None if devices == 1 else 1
-        memory = _host_memory() // len(local)
+        memory = _AGREED.get(platform, _host_memory() // len(local))
         return dataclasses.replace(CPU, memory=memory, devices=devices, threads=threads)
     limit = (local[0].memory_stats() or {}).get("bytes_limit")
     memory = int(limit / _ALLOCATOR_SHARE.get(platform, 1)) if limit else _UNKNOWN_MEMORY
+    memory = _AGREED.get(platform, memory)
     profile = TPU if platform == "tpu" else GPU
     return dataclasses.replace(profile, platform=platform, memory=memory, devices=devices)
 

@@ -12,7 +12,7 @@ from jaxerm._core.checks import as_count, as_key, is_traced, namespace
 from jaxerm._core.module import Module, static
 from jaxerm._core.names import numbered
 from jaxerm._designs.reading import on_host
-from jaxerm._runtime.compilation import Program
+from jaxerm._runtime.compilation import Unoptimised
 
 
 class Folds(Module):
@@ -110,7 +110,7 @@ def _checked(folds: Folds, weights: Any) -> Folds:
     return folds
 
 
-@functools.partial(Program, static=1)
+@functools.partial(Unoptimised, static=1)
 def _shuffle(n: int, key: Array) -> Array:
     return jax.random.permutation(key, n)
 
@@ -129,7 +129,7 @@ def _dealt(key: Array, count: Any, rows: Rows) -> Folds:
     counted = units if is_traced(weights) else int(np.count_nonzero(weights))
     name = "folds" if rows.groups is None else f"With {counted} groups, folds"
     count = as_count(name, count, 2, counted)
-    parts = _shuffle.sized(units, units, key), classes, weights
+    parts = _shuffle(units, key), classes, weights
     xp = namespace(parts)
     shuffled, classes, weights = map(xp.asarray, parts)
     order = xp.lexsort((shuffled, classes, weights == 0))

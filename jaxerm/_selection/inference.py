@@ -23,7 +23,7 @@ from jaxerm._fitting import (
     solve,
     takes_fit_options,
 )
-from jaxerm._fitting.solution import has_minimizer
+from jaxerm._fitting.xla.solution import has_minimizer
 from jaxerm._runtime.formula import eagerly
 from jaxerm._selection.covariance import LEAST_FREEDOM, dependence, estimate
 from jaxerm.losses import Loss

@@ -27,17 +27,17 @@ from jaxerm._fitting import (
     read_call,
     takes_fit_options,
 )
-from jaxerm._fitting.plan import LARGEST_FACTOR
 from jaxerm._fitting.smooth import SmoothProblem, row_shares
-from jaxerm._fitting.solution import has_minimizer, restated
 from jaxerm._fitting.task import Task
+from jaxerm._fitting.xla.layout import LARGEST_FACTOR
+from jaxerm._fitting.xla.solution import has_minimizer, restated
 from jaxerm._problem.linear_solvers import Cholesky
 from jaxerm._problem.problem import Problem
 from jaxerm._runtime.compilation import Program
 from jaxerm._runtime.formula import Formula, numpy_serves
 from jaxerm.losses import Loss
 from jaxerm.regularizers import Regularizer
-from jaxerm.solvers._working_set import pressure_on_columns
+from jaxerm.solvers._working_set import violation_by_column
 
 _RESOLVED_UNITS = 1000
 """A leverage within this many ε of 1 cannot be told from it."""
@@ -160,17 +160,17 @@ def _on_some_columns(
     plan: DerivativePlan, whole: Problem, x: Array, exists: Array, size: int
 ) -> tuple[Array, Array]:
     """Also tell whether the solution leaves all other columns at zero."""
-    chosen = lax.top_k(_pressure(whole, x), size)[1]
+    chosen = lax.top_k(_kkt_violation(whole, x), size)[1]
     problem, places = whole.replace(linear_solver=Cholesky()).on_columns(chosen)
     estimate, solved = _by_newton_steps(plan, problem, x[places], exists)
-    left = _pressure(whole, jnp.zeros_like(x).at[places].set(solved)).at[chosen].set(0)
+    left = _kkt_violation(whole, jnp.zeros_like(x).at[places].set(solved)).at[chosen].set(0)
     return estimate, (left.max() < 1) | ~exists
 
 
-def _pressure(problem: Problem, x: Array) -> Array:
+def _kkt_violation(problem: Problem, x: Array) -> Array:
     problem, x = lax.stop_gradient((problem, x))
-    pull = -problem.loss_gradient(problem.loss.phi_prime(problem.loss_inputs(x)))
-    return pressure_on_columns(problem, x, problem.theta(pull))
+    v = -problem.loss_gradient(problem.loss.phi_prime(problem.loss_inputs(x)))
+    return violation_by_column(problem, x, problem.theta(v))
 
 
 def _by_newton_steps(

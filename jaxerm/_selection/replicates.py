@@ -1,7 +1,6 @@
 """The bootstrap."""
 
 import functools
-import math
 from typing import Any, Unpack
 
 import jax
@@ -23,7 +22,8 @@ from jaxerm._fitting import (
 from jaxerm._runtime.chunks import map_members, map_parts
 from jaxerm._runtime.compilation import Program
 from jaxerm._runtime.devices import on_device
-from jaxerm._runtime.progress import in_parts, parts_of
+from jaxerm._runtime.machine import agree_on_memory
+from jaxerm._runtime.progress import in_parts
 from jaxerm.regularizers import Regularizer
 
 _REPLICATE_VECTORS = 32
@@ -54,17 +54,16 @@ def bootstrap(
     (3, 2)
     """
     key, replicates = as_key(key), as_count("replicates", replicates)
+    agree_on_memory()
     call = read_call("fit", X, y, loss, regularizer, **options)
     refuse_oversized_results(task := call.task, replicates)
     weights, indices = task.data.row_weights(), np.arange(replicates, dtype=np.int32)
     held = max(task.memory // (_REPLICATE_VECTORS * weights.size * weights.dtype.itemsize), 1)
-    repeats = max(math.ceil(replicates / held), len(parts_of(replicates)[0]) if progress else 1)
 
     def refit(chosen: Any) -> Fit:
-        arguments = replicates, task.memory, key, weights, chosen
-        drawn = _resample.sized(replicates * weights.size, *arguments)
+        drawn = _resample(replicates, task.memory, key, weights, chosen)
         batch = Batch(len(chosen), frozenset({"data.weights"}))
-        return solve(task.with_data(weights=drawn), batch, repeats=repeats)
+        return solve(task.with_data(weights=drawn), batch)
 
     in_budget = functools.partial(map_parts, refit, longest=held, staged=is_staged(task, key))
     fits = call.described(on_device(in_parts(in_budget, indices, progress=progress, label="fits")))

@@ -133,24 +133,27 @@ def _held_out_losses(
     parts = [y.take(side.rows, 1) for side in sides]
     level = matmul(parts[0], sides[0].shares)[:, None] if intercept else 0
     parts = [fusion_barrier(part - level) for part in parts]
-    pull, held_out_pull = map(matmul, parts, basis.weighted)
-    energy, held_out_energy = (
+    moments, held_out_moments = map(matmul, parts, basis.weighted)
+    mean_square, held_out_mean_square = (
         matmul(part * part, side.shares)[:, None] for part, side in zip(parts, sides, strict=True)
     )
 
     def held_out_square(factors: Array) -> Array:
-        a = fusion_barrier(pull * factors)
+        a = fusion_barrier(moments * factors)
         return xp.sum(a * matmul(a, basis.held_out_gram), 1)
 
     factors = 1 / (basis.values[:, None] + lam)
     squares = sequentially(held_out_square, factors.T).T
-    loss = (held_out_energy + squares) / 2 - matmul(pull * held_out_pull, factors)
-    objective = (energy - matmul(pull * pull, factors)) / 2
+    loss = (held_out_mean_square + squares) / 2 - matmul(moments * held_out_moments, factors)
+    objective = (mean_square - matmul(moments * moments, factors)) / 2
 
-    length, unit = xp.sqrt(matmul(pull * pull, factors * factors)), GRADIENT_UNITS * epsilon(y)
+    length, unit = (
+        xp.sqrt(matmul(moments * moments, factors * factors)),
+        GRADIENT_UNITS * epsilon(y),
+    )
     drift = basis.defect[0] + (basis.values[-1] + lam) * basis.defect[1]
-    gradient = drift * length + unit * basis.size * xp.sqrt(energy)
+    gradient = drift * length + unit * basis.size * xp.sqrt(mean_square)
     gap = gradient**2 / (2 * lam) + xp.square(unit * (basis.distance * length + xp.abs(level)))
-    blur = unit * (held_out_energy + xp.trace(basis.held_out_gram) * length**2)
-    proved = (gap + unit * energy <= tol * objective) & (blur <= tol * loss)
+    blur = unit * (held_out_mean_square + xp.trace(basis.held_out_gram) * length**2)
+    proved = (gap + unit * mean_square <= tol * objective) & (blur <= tol * loss)
     return loss.astype(targets.dtype), proved

@@ -10,8 +10,9 @@ import numpy as np
 from jax import Array
 
 from jaxerm._core.checks import is_staged, is_traced
-from jaxerm._core.namespace import in_numpy, vmapped, xp
+from jaxerm._core.namespace import in_numpy, stop_gradient, vmapped, xp
 from jaxerm._core.nan_derivative import nan_unless, total
+from jaxerm._designs.preparation import centre_of
 from jaxerm._fitting import (
     Batch,
     Data,
@@ -47,6 +48,11 @@ class Scores(NamedTuple):
 
 def score_folds(task: Task, batch: Batch, metric: Metric, folds: Folds, progress: bool) -> Scores:
     """Return scores of shape (folds, members)."""
+    if task.data.intercept and task.data.loss.link == "identity" and task.init is None:
+        data = task.data
+        task = task.with_data(offset=_with_level(data.y, data.offset, data.row_weights()))
+        if batch.varies("data.y"):
+            batch = batch._replace(varying=batch.varying | {"data.offset"})
     score = functools.partial(_score_some, task, batch, metric, folds)
     width = sweeps_at_once(Traits.of(task, batch), batch, task.machine)
     staged, every = is_staged(task, metric, folds), np.arange(folds.count, dtype=np.int32)
@@ -56,11 +62,23 @@ def score_folds(task: Task, batch: Batch, metric: Metric, folds: Folds, progress
     return in_parts(parts, every, progress=progress, label="folds")
 
 
+@Formula
+def _with_level(y: Array, offset: Array | None, weights: Array) -> Array:
+    """Add the targets' typical value to the offset, and so take it off the folds' intercepts.
+
+    Rounding a large intercept to float32 can cost more than the whole objective of a close fit.
+    """
+    offset = xp.zeros_like(y) if offset is None else offset
+    rest = stop_gradient(y - offset)
+    level = centre_of(rest.reshape(-1, rest.shape[-1]).T, stop_gradient(weights / weights.sum()))
+    return offset + xp.nan_to_num(level).reshape(*rest.shape[:-1], 1)
+
+
 def _score_some(task: Task, batch: Batch, metric: Metric, folds: Folds, chosen: Any) -> Scores:
     train, held_out = folds.weights(task.data.row_weights(), chosen)
     shape = len(chosen), batch.size
     if len(chosen) == 1:
-        fits = solve(task.with_data(weights=train[0]), batch, repeats=folds.count)
+        fits = solve(task.with_data(weights=train[0]), batch)
     else:  # Every member in every fold makes one batch.
         members = batch.take(task, np.tile(np.arange(batch.size, dtype=np.int32), len(chosen)))
         wide = Batch(math.prod(shape), batch.varying | {"data.weights"})

@@ -14,8 +14,8 @@ from jaxerm._core.checks import as_count, as_key, is_traced
 from jaxerm._core.pathwise import refuse_derivative_through_jumps
 from jaxerm._fitting import ConvergenceWarning, Status
 from jaxerm._runtime.chunks import take
-from jaxerm._runtime.compilation import Program
-from jaxerm._runtime.machine import machine_of, refuse_oversized
+from jaxerm._runtime.compilation import Unoptimised
+from jaxerm._runtime.machine import agree_on_memory, machine_of, refuse_oversized
 from jaxerm._runtime.progress import in_parts
 from jaxerm._studies._failures import failed_fits
 from jaxerm._studies._grid import over_grid
@@ -130,6 +130,7 @@ def measure(
     """Simulate a study. Also return the population's optimum, whose θ is None if it is long."""
     distribution, loss, regularizer, valid = setting
     replicates = as_count("replicates", replicates, least=2)
+    agree_on_memory()
     layouts = {n: padded_rows(distribution, n) for n in sizes}
     refuse_oversized(
         f"A study of {replicates:,} replicates for each size",
@@ -146,8 +147,7 @@ def measure(
             type(distribution).__name__,
             "Differentiate predict_excess_risk, or take finite differences.",
         )
-    entries = sum(leaf.size for leaf in jax.tree.leaves(distribution))
-    constants = constants_of.sized(entries, distribution, loss, regularizer)
+    constants = constants_of(distribution, loss, regularizer)
     if bounds and not is_traced(constants) and applies(constants) and np.isinf(constants.G):
         raise ValueError(
             f"{type(loss).__name__} has no finite Lipschitz constant here, so the bounds do not "
@@ -164,20 +164,20 @@ def measure(
 
     def at_size(n: int) -> dict[str, Any]:
         members = np.arange(POPULATION if joins[n] else 0, replicates, dtype=np.int32)
-        run = functools.partial(simulate, trial, np.int32(n), layouts[n], len(sizes))
+        run = functools.partial(simulate, trial, np.int32(n), layouts[n])
         outcomes = in_parts(run, members, progress=progress, label=f"n = {n}")
         apart = None if joins[n] else alone
-        return _summarize.sized(replicates, setting, constants, np.int32(n), outcomes, apart)
+        return _summarize(setting, constants, np.int32(n), outcomes, apart)
 
     parts = [at_size(n) for n in sizes]
-    study, best = _join.sized(len(sizes), replicates, parts, setting, constants)
+    study, best = _join(replicates, parts, setting, constants)
     warn_unless_found(best)
     if notes := failed_fits(study):
         warn("\n".join(notes), ConvergenceWarning)
     return study, best
 
 
-@Program
+@Unoptimised
 def _summarize(
     setting: Setting, constants: Constants, n: Array, outcomes: Replicates, apart: Optimum | None
 ) -> dict[str, Any]:
@@ -234,7 +234,7 @@ def _summarize(
     return blank_unless(valid, summary, setting)
 
 
-@functools.partial(Program, static=1)
+@functools.partial(Unoptimised, static=1)
 def _join(
     replicates: int, parts: list[dict[str, Any]], setting: Setting, constants: Constants
 ) -> tuple[Study, Optimum]:

@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxerm import bounds
 from jaxerm._core.arithmetic import safe_sqrt, times
-from jaxerm._runtime.compilation import Program
+from jaxerm._runtime.compilation import Unoptimised
 from jaxerm.distributions import Distribution
 from jaxerm.losses import Loss
 from jaxerm.regularizers import Ball, L2Ball, Regularizer
@@ -25,7 +25,7 @@ class Constants(NamedTuple):
     lam: Array
 
 
-@Program
+@Unoptimised
 def constants_of(distribution: Distribution, loss: Loss, regularizer: Regularizer) -> Constants:
     """Derive the constants from the population, never from a sample."""
     R, targets = distribution._feature_scale(), distribution._target_bound()

@@ -14,7 +14,7 @@ from jaxerm._core.module import static
 from jaxerm._core.nan_derivative import nan_unless, total
 from jaxerm._core.result import Result
 from jaxerm._fitting import ConvergenceWarning, Status
-from jaxerm._runtime.compilation import Program
+from jaxerm._runtime.compilation import Unoptimised
 from jaxerm._studies import _chi_squares
 from jaxerm._studies._fixed_point import Excess, fixed_point
 from jaxerm._studies._grid import over_grid
@@ -167,23 +167,22 @@ def predict(
     if best is None:
         fixed = jax.tree.map(lambda a: lax.stop_gradient(a) if is_traced(a) else a, setting)
         best = fixed.distribution._best(fixed.loss, fixed.regularizer, fixed.valid)
-    setup = _setup.sized(0, setting)
-    work = distribution._node_count() * distribution.dimension * loss._scores
-    limit = sandwich.sized(work, setup, best.theta)
+    setup = _setup(setting)
+    limit = sandwich(setup, best.theta)
     counts = np.array(sizes, distribution._dtype)
     if loss._coupled:
         solved = None
     elif is_staged(setup, limit):
         solved = lax.map(functools.partial(fixed_point, setup, limit), counts)
     else:
-        each = [fixed_point.sized(work, setup, limit, n) for n in counts]
+        each = [fixed_point(setup, limit, n) for n in counts]
         solved = jax.tree.map(lambda *values: np.stack(values), *each)
-    found = _assemble.sized(0, limit, solved, np.array(sizes, np.int32), setting, best.converged)
+    found = _assemble(limit, solved, np.array(sizes, np.int32), setting, best.converged)
     cause = _failure(found, limit, best)
     return found, limit, [f"Some predictions are NaN, because {cause}."] if cause else []
 
 
-@Program
+@Unoptimised
 def _setup(setting: Setting) -> Setup:
     distribution, loss, regularizer, _ = setting
     (_, l2, limits), dtype = regularizer.terms(), distribution._dtype
@@ -194,7 +193,7 @@ def _setup(setting: Setting) -> Setup:
     return Setup(distribution, loss, jnp.repeat(lam, loss._scores), radius, is_ball)
 
 
-@Program
+@Unoptimised
 def _assemble(
     limit: Sandwich, solved: Excess | None, sizes: Array, setting: Setting, found: Array
 ) -> Prediction:

@@ -64,7 +64,7 @@ class _Samples(NamedTuple):
     """Those of the atoms, if these are the X and y of every replicate."""
 
 
-def simulate(trial: Trial, n: Any, rows: int | None, repeats: int, members: Any) -> Replicates:
+def simulate(trial: Trial, n: Any, rows: int | None, members: Any) -> Replicates:
     """Run these replicates on samples of `padded_rows` rows, holding a few samples at a time."""
     key, setting, constants, sampler, options = trial
     (distribution, loss, regularizer, _), memory = setting, options["memory"]
@@ -74,12 +74,12 @@ def simulate(trial: Trial, n: Any, rows: int | None, repeats: int, members: Any)
 
     def run(members: Any) -> Replicates:
         given = None if sampler is None else _from_sampler(trial, n, rows, members)
-        samples = _draw_samples(rows, loss._scores, memory, key, distribution, n, members, given)
+        samples = _draw(rows, loss._scores, memory, key, distribution, n, members, given)
         call: Any = "fit" if rows is None else "fit_batch"
         task, batch, *_ = read_call(call, samples.X, samples.y, loss, regularizer, **options)
         task = task.with_data(weights=samples.counts).replace(metric_weights=samples.probabilities)
         varying = frozenset({"data.weights", *(batch.varying if batch else ())})
-        fits = solve(task, Batch(len(members), varying), repeats=repeats)
+        fits = solve(task, Batch(len(members), varying))
         return _score(memory, setting, constants, fits, samples.signed_means)
 
     length = machine_of(distribution).holding_length(_sample_bytes(distribution, rows), memory)
@@ -90,7 +90,7 @@ def simulate(trial: Trial, n: Any, rows: int | None, repeats: int, members: Any)
 def _from_sampler(trial: Trial, n: Any, rows: Any, members: Any) -> Any:
     """Draw samples of exactly n rows, since a sampler's may be sorted, and pad them."""
     assert trial.sampler is not None
-    X, y = draw_each(trial.sampler, _sampling_keys.sized(0, trial.key, n, members), int(n))
+    X, y = draw_each(trial.sampler, _sampling_keys(trial.key, n, members), int(n))
     y = trial.setting.distribution._codes_of(y, trial.setting.loss)
     repeated = np.arange(rows) % n
     return X[:, repeated], y[:, repeated]
@@ -156,22 +156,6 @@ def _draw(
     )
     shared = () if probabilities is None else (X, y)
     return _Samples._make((*shared, *drawn, jax.lax.stop_gradient(probabilities)))
-
-
-_draw_lightly = jax.jit(
-    _draw.optimised,
-    static_argnums=(0, 1, 2),
-    compiler_options={"xla_backend_optimization_level": 1},
-)
-"""On a CPU it compiles in 0.4 of the time and runs as fast. The quick build runs far slower."""
-
-
-def _draw_samples(*arguments: Any) -> _Samples:
-    """Call `_draw` in the build that gives its numbers soonest."""
-    eager = _draw.build_for(arguments, quick_calls=0) is not None
-    optimising = not jax.config.values["jax_disable_most_optimizations"]
-    light = eager and optimising and machine_of(arguments).slow_compiler
-    return (_draw_lightly if light else _draw)(*arguments)
 
 
 @functools.partial(Program, static=1)

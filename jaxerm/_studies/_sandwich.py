@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxerm._core.arithmetic import divide, epsilon, matmul
-from jaxerm._runtime.compilation import Program
+from jaxerm._runtime.compilation import Unoptimised
 from jaxerm._runtime.linalg import eigh, inverse_cholesky
 from jaxerm.losses import Loss
 
@@ -91,7 +91,7 @@ def inverted(matrix: Array) -> Array:
     return matmul(root.T, root)
 
 
-@Program
+@Unoptimised
 def sandwich(setup: Setup, start: Array) -> Sandwich:
     """Refine a minimiser of the population's problem, and take the moments there."""
     loss, dtype, eps = setup.loss, start.dtype, epsilon(start)

@@ -11,7 +11,7 @@ from jax import Array
 from jaxerm import bounds, calibration
 from jaxerm._core.checks import is_traced
 from jaxerm._core.nan_derivative import with_nan_derivative
-from jaxerm._runtime.compilation import Program
+from jaxerm._runtime.compilation import Unoptimised
 from jaxerm._studies import _prediction
 from jaxerm._studies._failures import failed_fits, missing_optimum
 from jaxerm._studies._result import Study
@@ -38,7 +38,7 @@ def with_theory(
     """Add the predictions and the fast and calibration bounds, and notes on what is missing."""
     fields, notes = _predictions(study, setting, sizes, predict, best)
     if setting.loss._classifies and (bayes := _bayes_risks(source, setting)) is not None:
-        fields |= _calibrated.sized(0, setting.loss, study.risk, study.zero_one_risk, *bayes)
+        fields |= _calibrated(setting.loss, study.risk, study.zero_one_risk, *bayes)
     if isinstance(population := setting.distribution, Estimated):
         notes.append(
             f"Risks, moments and so the bounds are estimated on {population._count():,} rows. "
@@ -76,7 +76,7 @@ def _predictions(
     fields = {
         "predicted": prediction.objective_excess,
         "asymptotic": prediction.asymptotic_objective_excess,
-        "fast_bound": _fast_bound.sized(p * p, setting, limit, prediction.optimum, study),
+        "fast_bound": _fast_bound(setting, limit, prediction.optimum, study),
     }
     if prediction.method == "sandwich":
         notes.append(
@@ -90,7 +90,7 @@ def _predictions(
     return fields, notes
 
 
-@Program
+@Unoptimised
 def _fast_bound(setting: Setting, limit: Sandwich, optimum: Array, study: Study) -> Array:
     """Return the least of the fast and the slow bound, or infinity if the first does not apply."""
     n = study.sizes.astype(limit.risk.dtype)
@@ -119,7 +119,7 @@ def _bayes_risks(source: Distribution, setting: Setting) -> tuple[Array, Array] 
         return None
 
 
-@Program
+@Unoptimised
 def _calibrated(
     loss: Loss, risk: Array, error: Array | None, least_error: Array, least_risk: Array
 ) -> dict[str, Any]:

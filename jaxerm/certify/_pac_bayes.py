@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.special import ndtr
 
-from jaxerm._core.arithmetic import divide, matmul, norm
+from jaxerm._core.arithmetic import divide, norm
 from jaxerm._core.arrays import to_array
 from jaxerm._core.checks import as_shaped, cast, is_traced, require, within
 from jaxerm._core.control import select
@@ -32,7 +32,7 @@ from jaxerm.certify._certificate import (
     with_intercept,
 )
 from jaxerm.certify._kl import largest_mean
-from jaxerm.solvers._fista import Momentum, fista_step
+from jaxerm.solvers._fista import Momentum, fista_step, proximal_step
 
 _PRIOR_LENGTHS = np.append(0, 2.0 ** np.arange(1, 10))
 """How far along a learnt direction the prior may be centred. Each gets an equal share of delta."""
@@ -285,20 +285,16 @@ def _best_centre(evidence: Evidence, prior: Array | None, margins: Array) -> Arr
             terms = family.terms(choice, family.margins_of(centre), divergence)
             return terms["gibbs_bound"] / ndtr(choice.margin)
 
-        def linearize(centre: Array) -> tuple[Array, Callable[[Array], Array]]:
-            slope = jax.grad(bound)(centre)
-            return slope * movable, lambda step: matmul(
-                jax.grad(bound)(centre + step) - slope, step
-            )
+        step = proximal_step(lambda centre: jax.grad(bound)(centre) * movable, lambda to, _: to)
 
         def advance(_: Array, state: tuple) -> tuple:
-            centre, momentum = fista_step(state[0], state[1], linearize, lambda point, _: point)
-            tried = bound(centre), centre
-            return centre, momentum, select(tried[0] < state[2][0], tried, state[2])
+            momentum, best = fista_step(state[0], step)[0], state[1]
+            tried = bound(momentum.here), momentum.here
+            return momentum, select(tried[0] < best[0], tried, best)
 
         start = mu * evidence.normalized().theta
-        momentum = Momentum.at(start)._replace(stiffness=jnp.full_like(mu, 1 / len(evidence.y)))
-        return lax.fori_loop(0, _CENTRE_STEPS, advance, (start, momentum, (bound(start), start)))[2]
+        momentum = Momentum.at(start, jnp.full_like(mu, 1 / len(evidence.y)))
+        return lax.fori_loop(0, _CENTRE_STEPS, advance, (momentum, (bound(start), start)))[1]
 
     values, centres = jax.vmap(descend)(family.choices, family.along_theta(None)["mu"])
     return jnp.where(evidence.valid, centres[jnp.nanargmin(values)], jnp.nan)

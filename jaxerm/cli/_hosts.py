@@ -6,6 +6,7 @@ import json
 import os
 import socket
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -18,6 +19,7 @@ USER_ERRORS = (ValueError, OSError, MemoryError)
 
 _GPU_VARIABLES = [f"{maker}_VISIBLE_DEVICES" for maker in ("CUDA", "NVIDIA", "HIP", "ROCR")]
 _GPU_SETTINGS = ("jax_cuda_visible_devices", "jax_rocm_visible_devices")
+_DEVICE_FILES = Path("/dev")
 _WAIT_MILLISECONDS = 300_000
 
 
@@ -75,6 +77,11 @@ def _share_gpus(index: int, count: int) -> None:
         gpus not in (None, "all") and len(str(gpus).split(",")) < peers for gpus in lists
     )
     if peers > 1 and not (is_chosen or is_dealt):
+        if 0 < (present := len(list(_DEVICE_FILES.glob("nvidia[0-9]*")))) < peers:
+            raise ValueError(
+                f"{peers} processes on this host would each take a GPU, but it has {present}. "
+                "Start fewer, or assign them with CUDA_VISIBLE_DEVICES."
+            )
         for name in _GPU_SETTINGS:
             jax.config.update(name, str(views[:index].count(view)))
 

@@ -21,6 +21,7 @@ from jaxerm._core.predictors import has_classes, labels_for, read_predictor
 from jaxerm._designs import SparseMatrix
 from jaxerm._fitting import Status, check_scale
 from jaxerm._runtime.chunks import map_members
+from jaxerm._runtime.compilation import Program
 from jaxerm.distributions._checks import (
     aligned_regularizer,
     checked_regularizer,
@@ -299,10 +300,14 @@ class Distribution(Module):
         return ready, loss, valid & require([*loss.requirements(), *ready._loss_requirements(loss)])
 
 
-@functools.partial(jax.jit, static_argnames=("method", "n", "formula"))
 def _call(distribution: Distribution, method: str, valid: Any, *args: Any, **options: Any) -> Any:
+    return _compiled(method, tuple(options.items()), distribution, valid, args)
+
+
+@functools.partial(Program, static=2)
+def _compiled(method: str, options: Any, distribution: Distribution, valid: Any, args: Any) -> Any:
     """Compile a formula, and blank its results where a traced number was invalid."""
-    results = getattr(distribution, method)(*args, **options)
+    results = getattr(distribution, method)(*args, **dict(options))
     return blank_unless(valid, results, (distribution, args))
 
 

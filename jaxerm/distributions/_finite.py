@@ -29,7 +29,7 @@ from jaxerm._designs import SparseMatrix, as_matrix
 from jaxerm._designs.matrices import equal_rows, partial_sums, row_norms, take_rows
 from jaxerm._fitting import Fit, read_call, solve, targets_for
 from jaxerm._fitting.targets import read_weights
-from jaxerm._runtime.compilation import Program
+from jaxerm._runtime.compilation import Unoptimised
 from jaxerm._runtime.machine import refuse_oversized
 from jaxerm.calibration import optimal_risk
 from jaxerm.distributions._base import Distribution, signs
@@ -87,9 +87,9 @@ class Atoms(Distribution):
         self, loss: Loss, regularizer: Regularizer, valid: Any, intercept: bool = False
     ) -> Optimum:
         """Fit outside `jit` if the caller is, so that only the stages needed are compiled."""
-        X, y, probabilities = _list_atoms.sized(0, self)
+        X, y, probabilities = _list_atoms(self)
         call = read_call("fit", X, y, loss, regularizer, weights=probabilities, intercept=intercept)
-        return _as_optimum.sized(0, self, solve(call.task), loss, valid)
+        return _as_optimum(self, solve(call.task), loss, valid)
 
     def _bayes_risk(self, loss: Any, *arguments: Any) -> Array:
         (groups,) = arguments  # Atoms with the same row share a group, and so a score.
@@ -126,12 +126,12 @@ class Atoms(Distribution):
         return jnp.where(probabilities > 0, row_norms(X), 0)
 
 
-@Program
+@Unoptimised
 def _list_atoms(atoms: Atoms) -> tuple[Array, Array, Array]:
     return atoms._atoms()
 
 
-@Program
+@Unoptimised
 def _as_optimum(atoms: Atoms, best: Fit, loss: Loss, valid: Any) -> Optimum:
     risk = atoms._risk(best.theta, best.intercept, loss)
     numbers = best.theta, best.intercept, risk, best.objective, best.gap

@@ -10,12 +10,12 @@ from jax import Array
 from jaxerm._core.arithmetic import epsilon, norm
 from jaxerm._core.caller import warn
 from jaxerm._core.checks import is_traced
-from jaxerm._core.control import loop, select
+from jaxerm._core.control import loop
 from jaxerm._core.result import Result
 from jaxerm._core.roots import nearest_minimizer
 from jaxerm._fitting import ConvergenceWarning, Status
 from jaxerm.regularizers import Regularizer
-from jaxerm.solvers._fista import Momentum, fista_step
+from jaxerm.solvers._fista import Momentum, fista_step, proximal_step
 
 _MAX_STEPS = 20_000
 
@@ -90,7 +90,6 @@ def best_constant(total: Callable[[Array], Array], like: Array, unit: Any = 1) -
 class _State(NamedTuple):
     """Points hold θ and then the intercept."""
 
-    point: Array
     momentum: Momentum
     gap: Array
     done: Array
@@ -121,36 +120,26 @@ def minimize_smooth(
         gap, share = regularizer.fenchel_gap(point[:-1], -slope[:-1])
         return jnp.maximum(gap + (1 - share) * risk, 0)
 
-    def linearize(point: Array) -> tuple[Array, Callable[[Array], Array]]:
-        slope = evaluate(point)[1]
-        return slope, lambda step: jnp.sum((evaluate(point + step)[1] - slope) * step)
-
     def prox(point: Array, step: Array) -> Array:
         return point.at[:-1].set(regularizer.prox(point[:-1], step))
 
     def advance(state: _State) -> _State:
-        point, momentum = fista_step(state.point, state.momentum, linearize, prox)
-        risk, slope = evaluate(point)
-        gap, mapping = (
-            gap_at(point, risk, slope),
-            (point - state.momentum.ahead) * momentum.stiffness,
+        momentum, mapping = fista_step(
+            state.momentum, proximal_step(lambda x: evaluate(x)[1], prox)
         )
+        risk, slope = evaluate(point := momentum.here)
+        gap = gap_at(point, risk, slope)
         wanted = tolerance * (risk + regularizer.penalty(point[:-1])) + rounding
         flat = norm(mapping) * norm(point) <= wanted
         # Along a feature of small scale the gradient is small however far the optimum is.
         flat &= norm(whiten(mapping[:-1])) <= epsilon(zero) ** 0.5 * steepness + wanted
         done = ((gap <= wanted) | (jnp.any(free) & flat)) & (jnp.abs(slope[-1]) <= wanted)
-        moved = _State(point, momentum, gap, done, state.tries)
-        # Momentum may carry the point to where the risk overflows.
-        restart = state._replace(momentum=Momentum(state.point, origin, state.momentum.stiffness))
-        return select(jnp.isfinite(momentum.stiffness), moved, restart)._replace(
-            tries=state.tries + 1
-        )
+        return _State(momentum, gap, done, state.tries + 1)
 
     first = jnp.append(zero, origin)
-    start = _State(first, Momentum.at(first), origin + jnp.inf, origin > 0, jnp.int32(0))
+    start = _State(Momentum.at(first, origin + 1), origin + jnp.inf, origin > 0, jnp.int32(0))
     end = loop(lambda state: ~state.done & (state.tries < _MAX_STEPS), advance, start)
-    point, gap = end.point, end.gap
+    point, gap = end.momentum.here, end.gap
     theta = point[:-1]
     if intercept:  # The gap is a proof only at the best intercept.
         point = point.at[-1].set(best_constant(lambda b: risk_at(theta, b), origin))

@@ -14,7 +14,6 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 import jaxerm
 from jaxerm import losses
-from jaxerm._core.arrays import is_sparse
 from jaxerm._core.caller import warn
 from jaxerm._core.checks import require, weight_requirements, within
 from jaxerm._core.module import Module
@@ -30,14 +29,11 @@ from jaxerm._core.names import (
 from jaxerm._designs.reading import on_host
 from jaxerm._fitting import Batch, Fit, FitOptions, read_call
 from jaxerm._fitting.targets import rounded_targets
-from jaxerm._runtime.compilation import round_up
 from jaxerm._runtime.machine import machine_of
 from jaxerm.regularizers import GroupL1Penalty, L1Penalty, L2Penalty, Regularizer
 from jaxerm.solvers import Optax
 
 PENALTIES: dict[str, Any] = {"l2": L2Penalty, "l1": L1Penalty, "group": GroupL1Penalty}
-_COLUMN_COST = 4096
-"""A column costs at least as much as this many entries, since the Hessian grows with it too."""
 _INPUT: dict[str, Any] = {"accept_sparse": "csr", "dtype": [np.float64, np.float32]}
 
 
@@ -184,15 +180,9 @@ class LinearModel(BaseEstimator):
 
     def _solve(self, sample: Sample) -> tuple[Fit, str]:
         """Return the fit of each target, and the report of any failures."""
-        (n, d), targets, lams = sample.X.shape, sample.targets, self._lams(sample)
+        X, targets, lams = sample.X, sample.targets, self._lams(sample)
         first = self.lam if lams is None else lams[0]
         regularizer = self._regularizer("lam", first, 1 / sample.weights.sum())
-        # Penalised columns of zeros change no answer. They round the shape up, as `solve` does the
-        # rows, so that the folds and the feature subsets of a search share a compilation.
-        is_uniform = isinstance(self.regularizer, str) and self.penalty_weights is None
-        X = sample.X
-        if is_uniform and np.all(np.asarray(self.lam) != 0) and not is_sparse(X):
-            X = np.pad(X, [(0, 0), (0, round_up(d, max(n, _COLUMN_COST)) - d)])
         call = read_call("fit", X, targets[0], sample.loss, regularizer, **self._options(sample))
         if len(targets) > 1:
             task, varying = call.task.with_data(y=rounded_targets(targets, X.dtype)), {"data.y"}
@@ -236,7 +226,7 @@ class LinearModel(BaseEstimator):
         if failures:
             warn(failures, _ConvergenceWarning)
         theta = fit._by_feature()
-        self.coef_ = theta.reshape(-1, theta.shape[-1])[:, : sample.X.shape[1]].copy()
+        self.coef_ = theta.reshape(-1, theta.shape[-1]).copy()
         self.intercept_, self.gap_, self.converged_, self.n_iter_ = (
             np.resize(part, len(self.coef_))
             for part in (fit.intercept, fit.gap, fit.converged, fit.steps)

@@ -118,8 +118,8 @@ class Regularizer(Module):
         """Return the regularizer of these entries of θ, when the others are zero."""
         return self.map_numbers(lambda a: a[chosen] if a.ndim else a)
 
-    def _pressure(self, theta: Array, v: Array) -> Array:
-        """Tell how hard v pulls each feature off zero. From 1 on it would leave."""
+    def _kkt_violation(self, theta: Array, v: Array) -> Array:
+        """Return |v| over each feature's threshold. From 1 on, zero is not optimal for it."""
         l1 = self.terms().l1
         held = jnp.where(theta != 0, jnp.abs(v), 0).max() if l1 is None else l1
         return jnp.abs(v) / jnp.maximum(held, jnp.finfo(v.dtype).eps * jnp.abs(v).max())

@@ -73,9 +73,9 @@ class Bounded(Regularizer):
         lower, upper = (end[chosen] if end.ndim else end for end in (self.lower, self.upper))
         return Bounded(self.inner._restricted(chosen), lower, upper)
 
-    def _pressure(self, theta: Array, v: Array) -> Array:
+    def _kkt_violation(self, theta: Array, v: Array) -> Array:
         blocked = jnp.where(v > 0, self.upper <= theta, self.lower >= theta)
-        return self.inner._pressure(theta, jnp.where(blocked, 0, v))
+        return self.inner._kkt_violation(theta, jnp.where(blocked, 0, v))
 
     @property
     def _selects(self) -> bool:

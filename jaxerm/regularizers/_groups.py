@@ -105,8 +105,8 @@ class GroupL1Penalty(Regularizer):
     def _worst_gap(self, theta: Array, v: Array, error: Array) -> tuple[Array, Array]:
         reach, strengths = self._norms(jnp.abs(v) + error), self._strengths
         factor = jnp.min(jnp.where(reach <= strengths, 1, divide(strengths, reach)))
-        worth = jnp.sum(v * theta - error * jnp.abs(theta))
-        return self.penalty(theta) - factor * worth, factor
+        objective_size = jnp.sum(v * theta - error * jnp.abs(theta))
+        return self.penalty(theta) - factor * objective_size, factor
 
     def _at_ones(self, ones: Array) -> Array:
         lengths = np.sqrt(np.bincount(self._index(len(ones))), dtype=ones.dtype)
@@ -188,7 +188,7 @@ class GroupL1Penalty(Regularizer):
         weights = None if self.weights is None else self.weights[index]
         return _SomeGroups(self.lam, None, weights, firsts[index])
 
-    def _pressure(self, theta: Array, v: Array) -> Array:
+    def _kkt_violation(self, theta: Array, v: Array) -> Array:
         pull = self._norms(v)
         return self._each(pull / jnp.maximum(self._strengths, jnp.finfo(v.dtype).eps * pull.max()))
 

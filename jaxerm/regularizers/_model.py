@@ -47,7 +47,7 @@ class RegularizerModel:
     shape (k,). This default serves any separable regularizer, by differentiating its `prox`.
     """
 
-    scales_slopes = True
+    scales_duals = True
     """Whether dual points near the optimum must as a rule be scaled to be feasible."""
 
     def __init__(self, regularizer: "Regularizer", like: Array) -> None:
@@ -81,12 +81,18 @@ class RegularizerModel:
         return False
 
     def identify(
-        self, theta: Array, v: Array, multipliers: Array, rate: Array, worth: Array, tolerance: Any
+        self,
+        theta: Array,
+        v: Array,
+        multipliers: Array,
+        rate: Array,
+        objective_size: Array,
+        tolerance: Any,
     ) -> tuple[ActiveFeatures, Array]:
         """Read the active set off θ and v, and also return the multipliers that go with it.
 
-        `rate` is a curvature for each feature, and `worth` an amount of objective. They make
-        multipliers comparable with slacks. A positive `tolerance` calls more near cases active.
+        `rate` is a curvature for each feature. It and `objective_size` make multipliers comparable
+        with slacks. A positive `tolerance` calls more near cases active.
         """
         if not (self.regularizer.separable or self.regularizer._semismooth):
             raise NotImplementedError(

@@ -40,7 +40,7 @@ class TermsModel(RegularizerModel):
         super().__init__(regularizer, like)
         l1, l2, limits = self.terms = regularizer.terms()
         self.l1, self.l2 = (self.zero if t is None else self.zero + t for t in (l1, l2))
-        self.scales_slopes = l1 is not None
+        self.scales_duals = l1 is not None
         self.box = next((radius for p, radius in limits if p == math.inf), None)
         self.exponents = tuple(p for p, _ in limits if p < math.inf)
         self.pinned: Any = (
@@ -67,12 +67,18 @@ class TermsModel(RegularizerModel):
         return jnp.where(whole == 1, jnp.fmin(plain, gap), gap), factor
 
     def identify(
-        self, theta: Array, v: Array, multipliers: Array, rate: Array, worth: Array, tolerance: Any
+        self,
+        theta: Array,
+        v: Array,
+        multipliers: Array,
+        rate: Array,
+        objective_size: Array,
+        tolerance: Any,
     ) -> tuple[ActiveFeatures, Array]:
         binding = jnp.zeros(0, bool)
         if self.exponents:
-            binding = multipliers > -(self.excess(theta) + tolerance) * worth
-            binding &= (self.inverse_radii > 0) & (worth > 0)
+            binding = multipliers > -(self.excess(theta) + tolerance) * objective_size
+            binding &= (self.inverse_radii > 0) & (objective_size > 0)
             multipliers = jnp.where(binding, jnp.maximum(multipliers, 0), 0)
         fixed = jnp.broadcast_to(self.pinned, theta.shape)
         if not self.terms.kinked:

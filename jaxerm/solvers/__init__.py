@@ -1,7 +1,7 @@
 """Solvers. All return the same `Fit`, with the same certificate.
 
-`solver=None` picks `Spectral` for many smooth problems on one design, and `Newton` otherwise.
-`jaxerm.explain` names the algorithms that then run.
+Naming one selects the XLA engine. `solver=None` picks the engine and its algorithms, which
+`jaxerm.explain` names.
 """
 
 from jaxerm.solvers._base import Solver

@@ -31,15 +31,15 @@ class Pairs(NamedTuple):
 class EpigraphBarrier:
     """The inequalities top >= slope·q + offset, one for each line, where top has a `cost`.
 
-    `bend` is the derivative of the cost in top. With `ceiling` given, top is fixed there instead.
+    `cost_slope` is the derivative of the cost in top. A `ceiling` fixes top instead.
     `softness` lets an inequality yield by that much per unit change in its multiplier, for one
     step. This proximal term caps the curvature, which would bury weak directions in rounding.
 
     With slack s and multiplier z for each line, of slope a:
         infeasibility = top - (a·q + offset + s)
         rates = z / (s + softness·z)
-        compliance = 1 / (Σ rates + bend), by which top yields to a unit of cost
-        rigidity = bend·compliance, or 1 if top is fixed
+        compliance = 1 / (Σ rates + cost_slope), by which top yields to a unit of cost
+        rigidity = cost_slope·compliance, or 1 if top is fixed
         top_slope = compliance·Σ a·rates, the derivative of top in q
     """
 
@@ -49,7 +49,7 @@ class EpigraphBarrier:
         q: Array,
         pairs: Pairs,
         cost: Any = 1,
-        bend: Any = 0,
+        cost_slope: Any = 0,
         ceiling: Any = None,
         softness: Any = 0,
     ) -> None:
@@ -65,8 +65,8 @@ class EpigraphBarrier:
             multiplier * inverse
             for multiplier, inverse in zip(pairs.multiplier, self.inverse_slacks, strict=True)
         ]
-        self.compliance = 1 / (sum(self.rates) + bend) if ceiling is None else 0
-        self.rigidity = scaled(bend, self.compliance) if ceiling is None else 1
+        self.compliance = 1 / (sum(self.rates) + cost_slope) if ceiling is None else 0
+        self.rigidity = scaled(cost_slope, self.compliance) if ceiling is None else 1
         terms = list(zip(self.slopes, self.rates, strict=True))
         self.top_slope = self.compliance * sum(a * rate for a, rate in terms)
         self.curvature = scaled(self.rigidity, sum(a * a * rate for a, rate in terms)) + sum(
@@ -137,13 +137,13 @@ class TermsBarrier:
         if "size" in pairs:
             d = theta.size
             cost = d * (model.l1 + matmul(self.multiplier, self.top_normals))
-            bend = d * model.constraint_curvature(self.sizes, self.multiplier * on_top)
+            cost_slope = d * model.constraint_curvature(self.sizes, self.multiplier * on_top)
             self.epigraph = EpigraphBarrier(
                 _ABSOLUTE,
                 theta * self.live,
                 pairs["size"],
                 jnp.where(self.live, cost, 1),
-                bend,
+                cost_slope,
                 _ceiling(model),
             )
             self.diagonal += self.live * self.epigraph.curvature / d

@@ -13,22 +13,27 @@ from jaxerm._problem.problem import Problem
 from jaxerm.losses import Loss
 from jaxerm.regularizers import Regularizer
 
+_AIM = 0.9
+"""Solvers stop at this share of the allowance, since the certificate rounds its own sums."""
+
 
 class Incumbent(NamedTuple):
-    """The point with the least measured gap so far, and the work done."""
+    """A solver's best point so far, and the work done.
+
+    Attributes:
+        x: The point.
+        objective, gap: The solver's own estimates, by which it stops. A fit does not rely on them.
+        steps: How many it has taken.
+        history: The objective after each step, or None.
+        duals: The dual variables that go with x, one for each row. None stands for phi'(u).
+    """
 
     x: Array
     objective: Array
     gap: Array
     steps: Array
     history: Any
-    """The objective after each step, or None."""
-    slopes: Any = None
-    """The dual point that goes with the gap. Where it is NaN, phi'(u) is taken."""
-    proved: Any = None
-    """The gap with all rounding charged, if the solver keeps it. It spares passes over X."""
-    unbounded: Any = None
-    """Whether the objective falls for ever, from a solver that looks into that."""
+    duals: Any = None
 
     @classmethod
     def at(cls, x: Array, history_length: int | None = None) -> Self:
@@ -41,12 +46,12 @@ class Incumbent(NamedTuple):
         return (gap <= self.gap) & jnp.isfinite(gap)
 
     def offer(
-        self, x: Array, objective: Array, gap: Array, proved: Any = None, *, steps: Any = 1
+        self, x: Array, objective: Array, gap: Array, duals: Any = None, *, steps: Any = 1
     ) -> Self:
         """Count `steps`, and keep the new point if it has no larger gap."""
-        new, old = (x, objective, gap, proved), (*self[:3], self.proved)
-        x, best, gap, proved = select(self.improves(gap), new, old)
-        return self._replace(x=x, objective=best, gap=gap, proved=proved).record(objective, steps)
+        new, old = (x, objective, gap, duals), (*self[:3], self.duals)
+        x, best, gap, duals = select(self.improves(gap), new, old)
+        return self._replace(x=x, objective=best, gap=gap, duals=duals).record(objective, steps)
 
     def moved_to(self, problem: Problem, x: Array) -> Self:
         """Move to a nearby feasible point, keeping the lower bound on the optimum."""
@@ -66,14 +71,19 @@ class Stop(NamedTuple):
 
     tol: Array
     max_steps: Array
+    min_steps: Any = None
+    """How many steps to take from a start that meets `tol` already, unless it is exact."""
 
     def met(self, problem: Problem, best: Incumbent) -> Array:
         """Tell whether the steps have done their work."""
-        allowed = allowance(problem, best.objective, self.tol)
+        allowed = _AIM * allowance(problem, best.objective, self.tol)
         return (best.gap <= allowed) & jnp.isfinite(allowed)
 
     def going(self, problem: Problem, best: Incumbent) -> Array:
-        return ~self.met(problem, best) & (best.steps < self.max_steps)
+        wanted = ~self.met(problem, best)
+        if self.min_steps is not None:
+            wanted |= (best.steps < self.min_steps) & (best.gap > 0)
+        return wanted & (best.steps < self.max_steps)
 
 
 class Solver(Module):
@@ -90,10 +100,6 @@ class Solver(Module):
         """Continue from `progress.x`."""
         raise NotImplementedError
 
-    def _share(self, design: Design, weights: Array, regularizer: Regularizer) -> Self:
-        """Return a copy that holds the work which all members on this design have in common."""
+    def _share(self, design: Design, weights: Array, regularizer: Regularizer) -> "Solver":
+        """Return a solver that holds the work which all members on this design have in common."""
         return self
-
-    def _wanted(self, problem: Problem, best: Incumbent, stop: Stop) -> Array:
-        """Tell whether a member needs this solver, even if its gap is small."""
-        return jnp.bool_(False)

@@ -18,7 +18,7 @@ def starting_pairs(
 ) -> tuple[dict[str, Pairs], Any]:
     """Open the barriers as wide as the gap that is left to close. Also give any directions."""
     most = jnp.maximum(objective, problem.baseline)
-    product = jnp.maximum(gap, problem.eps * problem.worth(most))
+    product = jnp.maximum(gap, problem.eps * problem.objective_size(most))
     pairs, directions = RegularizerBarrier.start(problem, problem.theta(x), product, most)
     if lines := problem.loss.lines():
         pairs["rows"] = EpigraphBarrier.start(lines, u, product)

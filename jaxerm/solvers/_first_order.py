@@ -1,18 +1,17 @@
 """Solvers that use gradients alone: accelerated projected gradient, and Optax's optimisers."""
 
-import functools
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxerm._core.checks import as_count
-from jaxerm._core.control import loop, only_if, select
+from jaxerm._core.control import any_member, loop, only_if, select
 from jaxerm._core.module import Requirement, static
 from jaxerm._problem.active_set import identify
-from jaxerm._problem.gap import measure, measure_by_gradient
+from jaxerm._problem.gap import measure
 from jaxerm._problem.kkt import newton_step
 from jaxerm._problem.problem import Problem
 from jaxerm.losses import Loss
@@ -28,68 +27,88 @@ _BLOCK = 10
 
 
 class _Run(NamedTuple):
-    x: Array
     memory: Any
     best: Incumbent
+    is_moving: Array
+    """Whether the last block of steps moved x by more than `tol` allows."""
     tighten_at: Array
 
 
-def _iterate(
-    problem: Problem,
-    best: Incumbent,
-    stop: Stop,
-    advance: Callable[[Array, Any], tuple[Array, Any]],
-    memory: Any,
-) -> Incumbent:
-    """Repeat `advance` until the gap is small.
+class _Method(NamedTuple):
+    """A first-order method, as a function of its own state."""
 
-    The gradient proves little when the regularizer is weak or absent. So whenever the number of
-    steps has grown fourfold, the dual point, and only that, is improved by one Newton step.
+    advance: Callable[[Any], Any]
+    read: Callable[[Any], tuple[Array, Array]]
+    """Gives the feasible point x that a state stands for, and its loss inputs u."""
+    tightens: bool
+    """Whether a Newton step improves the dual point, each time the steps have grown fourfold.
+
+    Without that the gap is large, even at the optimum, if the regularizer is weak or absent.
     """
 
+
+def _iterate(
+    problem: Problem, best: Incumbent, stop: Stop, method: _Method, memory: Any
+) -> Incumbent:
+    """Take blocks of steps until the gap is small."""
+
+    def duals_at(u: Array) -> Array:
+        return jnp.broadcast_to(problem.loss.phi_prime(u), problem.design.scores_shape)
+
     def measured(run: _Run) -> _Run:
-        last, u = run.best, problem.loss_inputs(run.x)
-        (objective, gap, _), _ = measure_by_gradient(problem, run.x, u)
-        # The slopes that bounded the optimum for the best point do so for a later one too.
+        last, (x, u) = run.best, method.read(run.memory)
+        objective, gap, _ = measure(problem, x, u)
+        # The dual point that bounded the optimum for the best x does so for a later one too.
         inherited = jnp.maximum(last.gap + (objective - last.objective), 0)
-        own = last.improves(gap) & ~(inherited < gap)
-        best = last.offer(run.x, objective, jnp.fmin(gap, inherited), steps=0)
-        slopes = jnp.where(own, problem.loss.phi_prime(u), last.slopes)
-        return run._replace(best=best._replace(slopes=slopes))
+        gap, duals = select(inherited < gap, (inherited, last.duals), (gap, duals_at(u)))
+        return run._replace(best=last.offer(x, objective, gap, duals, steps=0))
 
     def tightened(run: _Run) -> _Run:
-        last = run.best
-        u = problem.loss_inputs(last.x)
-        _, slopes = newton_step(problem, *identify(problem, last.x, problem.loss.phi_prime(u)))
-        objective, gap = measure(problem, last.x, u, slopes)
-        gap, slopes = select(last.improves(gap), (gap, slopes), (last.gap, last.slopes))
-        best = last._replace(objective=objective, gap=gap, slopes=slopes)
+        x, u = run.best.x, problem.loss_inputs(run.best.x)
+        _, duals = newton_step(problem, *identify(problem, x, problem.loss.phi_prime(u)))
+        objective, gap, _ = measure(problem, x, u, duals)
+        best = run.best.offer(x, objective, gap, duals, steps=0)._replace(history=run.best.history)
         return run._replace(best=best, tighten_at=4 * run.tighten_at)
 
-    def step(run: _Run) -> _Run:
-        x, memory = advance(run.x, run.memory)
-        objective = problem.objective(
-            x, problem.loss_inputs(x)
-        )  # Dropped when there is no history.
-        return _Run(x, memory, run.best.record(objective), run.tighten_at)
+    def is_finite(run: _Run) -> Array:
+        return jnp.isfinite(method.read(run.memory)[0]).all()
 
     def going(run: _Run) -> Array:
-        return stop.going(problem, run.best) & jnp.isfinite(run.x).all()
+        # Under a strong regularizer a small gap says little of θ, so steps must shrink too.
+        is_moving = run.is_moving & (run.best.steps < stop.max_steps)
+        return (stop.going(problem, run.best) | is_moving) & is_finite(run)
 
-    def block(run: _Run) -> _Run:
-        end = jnp.minimum(run.best.steps + _BLOCK, stop.max_steps)
-        run = measured(loop(lambda run: run.best.steps < end, step, run))
-        due = (end >= jnp.minimum(run.tighten_at, stop.max_steps)) | ~jnp.isfinite(run.x).all()
-        return only_if(due & ~stop.met(problem, run.best), tightened, run)
+    def block(first: _Run) -> _Run:
+        wanted = going(first)
 
-    best = best._replace(slopes=jnp.zeros(problem.design.scores_shape, best.x.dtype))
-    start = measured(_Run(best.x, memory, best, jnp.int32(4 * _BLOCK)))
-    return loop(going, block, start).best
+        def step(_: Array, run: _Run) -> _Run:
+            memory = method.advance(run.memory)
+            # Without a history, the objective is never computed.
+            best = run.best.record(problem.objective(*method.read(memory)))
+            allowed = wanted & (run.best.steps < stop.max_steps)
+            return select(allowed, run._replace(memory=memory, best=best), run)
+
+        run = measured(lax.fori_loop(0, _BLOCK, step, first))
+        change = problem.squared_size(run.best.x - first.best.x)
+        run = run._replace(is_moving=change > stop.tol * problem.squared_size(run.best.x))
+        if not method.tightens:
+            return run
+        due = (run.best.steps >= jnp.minimum(run.tighten_at, stop.max_steps)) | ~is_finite(run)
+        return only_if(wanted & due & ~stop.met(problem, run.best), tightened, run)
+
+    best = best._replace(duals=jnp.zeros(problem.design.scores_shape, best.x.dtype))
+    start = measured(_Run(memory, best, jnp.bool_(False), jnp.int32(4 * _BLOCK)))
+    return loop(lambda run: any_member(going(run)), block, start).best
 
 
-def _prox(problem: Problem, x: Array, step: Array) -> Array:
-    step = problem.theta(step) if step.ndim else step
-    return problem.with_theta(x, problem.regularizer.prox(problem.theta(x), step))
+class _Shift(NamedTuple):
+    """A move from the first point, and what it adds to u.
+
+    Steps add to this and not to x, whose rounding would swallow their last digits.
+    """
+
+    x: Array
+    u: Array
 
 
 class ProjectedGradient(Solver):
@@ -101,6 +120,7 @@ class ProjectedGradient(Solver):
     """
 
     default_steps: ClassVar[int] = 20_000
+    _tightens: ClassVar[bool] = True
 
     def check(self, loss: Loss, regularizer: Regularizer) -> None:
         if not loss.smooth:
@@ -110,27 +130,39 @@ class ProjectedGradient(Solver):
             )
 
     def solve(self, problem: Problem, progress: Incumbent, stop: Stop) -> Incumbent:
-        metric = jnp.square(problem.scale)
-        if not problem.regularizer.separable:
-            metric = problem.with_theta(metric, jnp.full(problem.d, problem.theta(metric).max()))
-        metric = problem.with_theta(metric, problem.regularizer._pooled(problem.theta(metric)))
-        metric = jnp.where(metric > 0, metric, 1)
+        regularizer, theta = problem.regularizer, problem.theta(progress.x)
+        start = jnp.broadcast_to(problem.loss_inputs(progress.x), problem.design.scores_shape)
+        # The columns' mean squares, averaged wherever `prox` takes only one step length.
+        squares = jnp.square(problem.theta(problem.scale))
+        by_feature = regularizer.separable or regularizer._semismooth
+        squares = regularizer._pooled(squares) if by_feature else squares.mean()
+        metric = problem.pad(jnp.where(squares > 0, squares, 1), 1)
 
-        def linearize(x: Array) -> tuple[Array, Callable[[Array], Array]]:
-            u = problem.loss_inputs(x)
-            slopes = problem.loss.phi_prime(u)
+        def read(momentum: Momentum) -> tuple[Array, Array]:
+            x, u = momentum.here
+            return problem.feasible(progress.x + x), problem.normalized(start + u)
 
-            def bend_along(step: Array) -> Array:
-                move = problem.input_step(step)
-                there = problem.normalized(u + move)
-                return problem.mean((problem.loss.phi_prime(there) - slopes) * move)
+        def derivatives(shift: _Shift) -> Array:
+            return problem.loss.phi_prime(problem.normalized(start + shift.u))
 
-            return problem.loss_gradient(slopes), bend_along
+        def step(ahead: _Shift, length: Array) -> tuple[_Shift, Array]:
+            probe = ahead.x - length * problem.loss_gradient(before := derivatives(ahead))
+            moved = regularizer._prox_step(theta, problem.theta(probe), problem.theta(length))
+            new = _Shift(x := problem.with_theta(probe, moved), problem.input_step(x))
+            return new, problem.mean((derivatives(new) - before) * (new.u - ahead.u))
 
-        def advance(x: Array, momentum: Momentum) -> tuple[Array, Momentum]:
-            return fista_step(x, momentum, linearize, functools.partial(_prox, problem), metric)
+        zero = _Shift(jnp.zeros_like(progress.x), jnp.zeros_like(start))
+        loss = problem.mean(problem.loss.phi(start))
+        first = Momentum.at(zero, problem.typical_curvature(loss, derivatives(zero)))
+        method = _Method(lambda last: fista_step(last, step, metric)[0], read, self._tightens)
+        return _iterate(problem, progress, stop, method, first)
 
-        return _iterate(problem, progress, stop, advance, Momentum.at(progress.x))
+
+class PlainGradient(ProjectedGradient):
+    """FISTA, by products with X alone."""
+
+    default_steps: ClassVar[int] = 1000
+    _tightens: ClassVar[bool] = False
 
 
 class Optax(Solver):
@@ -172,8 +204,8 @@ class Optax(Solver):
         optimizer = optax.with_extra_args_support(self.optimizer)
         totals = jnp.cumsum(jnp.broadcast_to(problem.weights, problem.n))
 
-        def advance(x: Array, memory: tuple[Any, Array]) -> tuple[Array, Any]:
-            state, key = memory
+        def advance(memory: tuple[Array, Any, Array]) -> tuple[Array, Any, Array]:
+            x, state, key = memory
             key, draw = jax.random.split(key)
             seen = problem
             if self.batch_size is not None:
@@ -190,12 +222,15 @@ class Optax(Solver):
             )
             new = (x + update).astype(x.dtype)
             regularizer = problem.regularizer
-            penalty = regularizer.separable or regularizer._semismooth
-            new = problem.feasible(new) if penalty else _prox(problem, new, value)
-            return new, (_like(new_state, state), key)
+            if not (regularizer.separable or regularizer._semismooth):
+                new = problem.with_theta(new, regularizer.prox(problem.theta(new), value))
+            return problem.feasible(new), _like(new_state, state), key
 
         key = jax.random.key(0) if self.key is None else self.key
-        return _iterate(problem, progress, stop, advance, (optimizer.init(progress.x), key))
+        method = _Method(advance, lambda memory: (memory[0], problem.loss_inputs(memory[0])), True)
+        return _iterate(
+            problem, progress, stop, method, (progress.x, optimizer.init(progress.x), key)
+        )
 
 
 def _like(tree: Any, model: Any) -> Any:

@@ -3,60 +3,63 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxerm._core.arithmetic import epsilon
-from jaxerm._core.control import loop
+from jaxerm._core.arithmetic import divide, epsilon
+from jaxerm._core.control import select
 
-Linearize = Callable[[Array], tuple[Array, Callable[[Array], Array]]]
-"""Gives the gradient at a point, and a function from a step to step·(change in gradient)."""
+ProximalStep = Callable[[Any, Array], tuple[Any, Array]]
+"""From a point p and a step length, gives the new point q and (∇f(q) - ∇f(p))·(q - p)."""
 
-_EASING, _BACKTRACK = 0.9, 2
+_EASING, _LEAST_BACKTRACK, _MOST_BACKTRACK = 0.9, 2, 16
 
 
 class Momentum(NamedTuple):
-    ahead: Array
-    """The extrapolated point, from which the next step starts."""
+    """A point is an array, or a pytree of it and then its images under linear maps."""
+
+    here: Any
+    before: Any
     streak: Array
     """The steps since the last restart."""
-    stiffness: Array
-    """The multiple of the metric that bounded the curvature along the last step."""
+    lipschitz: Array
+    """The estimate of the gradient's Lipschitz constant, in the metric."""
 
     @classmethod
-    def at(cls, x: Array) -> Self:
-        return cls(x, jnp.zeros((), x.dtype), jnp.ones((), x.dtype))
+    def at(cls, point: Any, lipschitz: Array) -> Self:
+        return cls(point, point, jnp.zeros_like(lipschitz), lipschitz)
 
 
-class _Trial(NamedTuple):
-    stiffness: Array
-    point: Array
-    too_long: Array
-
-
-def fista_step(
-    x: Array,
-    momentum: Momentum,
-    linearize: Linearize,
-    prox: Callable[[Array, Array], Array],
-    metric: Any = 1,
-) -> tuple[Array, Momentum]:
+def fista_step(last: Momentum, step: ProximalStep, metric: Any = 1) -> tuple[Momentum, Array]:
     """Step as Beck and Teboulle (2009), with the restarts of O'Donoghue and Candès (2015).
 
-    The step length is tested on gradients, since values would cancel near the optimum.
+    A step that proves too long is dropped, so that a batch needs no inner loop. The test is on
+    gradients, since values would cancel near the optimum. Also return the gradient mapping.
     """
-    gradient, bend_along = linearize(momentum.ahead)
+    kept, lipschitz = last.streak / (last.streak + 1), last.lipschitz
+    ahead = jax.tree.map(lambda a, b: a + kept * (a - b), last.here, last.before)
+    new, secant = step(ahead, 1 / (lipschitz * metric))
+    old, start, end = (jax.tree.leaves(point)[0] for point in (last.here, ahead, new))
+    change = end - start
+    met = divide(secant, jnp.sum(metric * change * change))
+    is_finite, uphill = jnp.isfinite(secant), jnp.sum(metric * change * (old - end)) > 0
+    eased = jnp.maximum(jnp.maximum(_EASING * lipschitz, met), epsilon(old) ** 2)
+    raised = jnp.maximum(jnp.fmin(met, _MOST_BACKTRACK * lipschitz), _LEAST_BACKTRACK * lipschitz)
+    taken = Momentum(new, last.here, jnp.where(uphill, 0, last.streak + 1), eased)
+    # Momentum may have carried the point to where the function overflows.
+    dropped = last._replace(streak=last.streak * is_finite, lipschitz=raised)
+    return select(is_finite & (met <= lipschitz), taken, dropped), lipschitz * metric * change
 
-    def attempt(last: _Trial) -> _Trial:
-        stiffness = _BACKTRACK * last.stiffness
-        rate = 1 / (stiffness * metric)
-        point = prox(momentum.ahead - rate * gradient, rate)
-        step = point - momentum.ahead
-        too_long = ~(bend_along(step) <= stiffness * jnp.sum(metric * step * step))
-        return _Trial(stiffness, point, too_long & jnp.isfinite(stiffness))
 
-    least = jnp.maximum(_EASING / _BACKTRACK * momentum.stiffness, epsilon(x) ** 2)
-    stiffness, new, _ = loop(lambda last: last.too_long, attempt, _Trial(least, x, jnp.bool_(True)))
-    uphill = jnp.sum(metric * (momentum.ahead - new) * (new - x)) > 0
-    streak = jnp.where(uphill, 0, momentum.streak + 1)
-    return new, Momentum(new + streak / (streak + 3) * (new - x), streak, stiffness)
+def proximal_step(
+    gradient: Callable[[Array], Array], prox: Callable[[Array, Array], Array]
+) -> ProximalStep:
+    """Make the step for points that are plain arrays."""
+
+    def step(point: Array, length: Array) -> tuple[Array, Array]:
+        here = gradient(point)
+        new = prox(point - length * here, length)
+        return new, jnp.sum((gradient(new) - here) * (new - point))
+
+    return step

@@ -1,4 +1,4 @@
-"""Mehrotra's (1992) interior-point method, for kinks in the loss, l1 terms, groups and limits."""
+"""A step of Mehrotra's (1992) interior-point method, for kinks, l1 terms, groups and limits."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,13 +8,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxerm._core.arithmetic import matmul
-from jaxerm._core.control import select, vary_together, when_any
-from jaxerm._core.module import static
+from jaxerm._core.control import vary_together, when_any
 from jaxerm._problem.convergence import allowance
 from jaxerm._problem.linear_solvers import Solve, bordered
 from jaxerm._problem.problem import Problem
 from jaxerm.solvers._barrier import EpigraphBarrier
-from jaxerm.solvers._base import Incumbent, Stop
+from jaxerm.solvers._base import Incumbent
 from jaxerm.solvers._central_path import (
     advance,
     centring_targets,
@@ -22,17 +21,14 @@ from jaxerm.solvers._central_path import (
     room,
     starting_pairs,
 )
-from jaxerm.solvers._damped_newton import Damping, Direction, damped_step
-from jaxerm.solvers._descent import Descent, Iterate, Setting
+from jaxerm.solvers._damped_step import Damping, Direction, Iterate, Setting, damped_step
 from jaxerm.solvers._whole_barrier import Families, RegularizerBarrier
 
 _TO_BOUNDARY = 0.99
 _FINAL_BARRIER = 1 / 16
 """Barriers narrow to this share of the gap that counts as converged, and no further."""
-_RECENTRING = 1 / 100
-"""The share of the objective by which barriers open around another method's point."""
 _LEAST_RIDGE = 1 / 512
-"""The ridge, relative to the stiffness, that rows on a kink must outweigh even if there is none."""
+"""In capping the curvature of rows on kinks, the ridge counts as at least this much."""
 _MODEL_ERROR = 1 / 32
 """The share of a step's curvature that barriers on |θ| must stay above."""
 
@@ -52,47 +48,38 @@ class _Corrected(NamedTuple):
     """The longest steps that the slacks and the multipliers allow."""
 
 
-class InteriorPoint(Descent):
-    """Mehrotra's interior-point method."""
+def blank_memory(problem: Problem, x: Array, u: Array) -> _Memory:
+    shapes = jax.eval_shape(starting_pairs, problem, x, u, problem.baseline, problem.baseline)
+    pairs, directions = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), shapes)
+    return _Memory(pairs, directions, Damping.none(x))
 
-    recentre: bool = static(default=False)
-    """Whether the start is another method's point, which may lie too near the boundary."""
 
-    def solve(self, problem: Problem, progress: Incumbent, stop: Stop) -> Incumbent:
-        if not self.recentre:
-            return super().solve(problem, progress, stop)
-        wider = progress._replace(gap=progress.gap + _RECENTRING * progress.objective)
-        new = super().solve(problem, wider, stop)
-        slopes = new.slopes if progress.slopes is None else progress.slopes
-        old = progress._replace(steps=new.steps, history=new.history, slopes=slopes)
-        return select(new.gap < old.gap, new, old)
+def review(
+    problem: Problem, iterate: Iterate, first: Array, best: Incumbent
+) -> tuple[_Memory, Array]:
+    """Open the barriers at the first point. Also return their own gap."""
 
-    def _blank_memory(self, problem: Problem, x: Array, u: Array) -> _Memory:
-        shapes = jax.eval_shape(starting_pairs, problem, x, u, problem.baseline, problem.baseline)
-        pairs, directions = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), shapes)
-        return _Memory(pairs, directions, Damping.none(x))
+    def opened(_: Any) -> Any:
+        pairs = starting_pairs(problem, iterate.x, iterate.u, best.objective, best.gap)
+        return vary_together(pairs, best.gap)
 
-    def _review(
-        self, problem: Problem, iterate: Iterate, first: Array, objective: Array, gap: Array
-    ) -> tuple[_Memory, Array]:
-        def opened(_: Any) -> Any:
-            return vary_together(starting_pairs(problem, iterate.x, iterate.u, objective, gap), gap)
+    pairs, directions = when_any(first, opened, vary_together(iterate.memory[:2], best.gap))
+    return _Memory(pairs, directions, iterate.memory.damping), mean_product(problem, pairs)
 
-        pairs, directions = when_any(first, opened, vary_together(iterate.memory[:2], gap))
-        return _Memory(pairs, directions, iterate.memory.damping), mean_product(problem, pairs)
 
-    def _step(self, problem: Problem, iterate: Iterate, setting: Setting) -> Iterate:
-        theta = problem.theta(iterate.x)
-        barrier = RegularizerBarrier(problem.regularizer, theta, *iterate.memory[:2])
-        step = _smooth_step if problem.loss.smooth else _kinked_step
-        return step(problem, iterate, setting, barrier)
+def step(problem: Problem, iterate: Iterate, setting: Setting) -> Iterate:
+    theta = problem.theta(iterate.x)
+    barrier = RegularizerBarrier(problem.regularizer, theta, *iterate.memory[:2])
+    return (_smooth_step if problem.loss.smooth else _kinked_step)(
+        problem, iterate, setting, barrier
+    )
 
 
 def _smooth_step(
     problem: Problem, iterate: Iterate, setting: Setting, barrier: RegularizerBarrier
 ) -> Iterate:
     pairs, _, damping = iterate.memory
-    curvature, _, added = damping.apply(problem, iterate.u, setting.stiffness)
+    curvature, _, added = damping.apply(problem, iterate.u, setting.typical_curvature)
     solve = setting.factor(
         curvature, problem.pad(barrier.diagonal) + added, _free(problem, barrier), barrier.coupling
     )
@@ -102,18 +89,19 @@ def _smooth_step(
         # little, so it must stay wider if it is the only one.
         return problem.mean(curvature * move * move) * (_MODEL_ERROR if barrier.kinked else 1)
 
-    slopes = problem.loss.phi_prime(iterate.u)
+    duals = problem.loss.phi_prime(iterate.u)
     linear = problem.linearized(curvature)
     direction, changes, turn, primal, dual = _predict_and_correct(
-        linear, setting, barrier, solve, lambda _: slopes, lambda *_: {}, model_error
+        linear, setting, barrier, solve, lambda _: duals, lambda *_: {}, model_error
     )
     # The slopes of a smooth loss are tied to x, so the multipliers must keep in step.
     longest = jnp.minimum(primal, dual)
-    rest = barrier.energy(problem.theta(direction.step))
+    rest = barrier.second_derivative(problem.theta(direction.step))
     new, length = damped_step(problem, iterate, setting, damping, direction, rest, longest)
-    directions = barrier.groups and barrier.groups.turned(length * turn)
+    groups: Any = barrier.groups
+    directions = groups and groups.turned(length * turn)
     memory = _Memory(advance(pairs, changes, length, length), directions, new.memory)
-    return new._replace(memory=memory, rough=new.rough & (not barrier.kinked))
+    return new._replace(memory=memory, is_moving=new.is_moving & (not barrier.kinked))
 
 
 def _kinked_step(
@@ -122,7 +110,7 @@ def _kinked_step(
     pairs = iterate.memory.pairs
     # The d or so rows on a kink need outweigh only the ridge, and that by no more than this.
     ridge = problem.relative_ridge(barrier.terms.theta, barrier.terms.ridge)
-    ridge += _LEAST_RIDGE * setting.stiffness
+    ridge += _LEAST_RIDGE * setting.typical_curvature
     softness = min(problem.d / problem.n, 1) * problem.eps**0.5 / ridge
     rows = EpigraphBarrier(problem.loss.lines(), iterate.u, pairs["rows"], softness=softness)
     solve = setting.factor(rows.curvature, problem.pad(barrier.diagonal), _free(problem, barrier))
@@ -136,10 +124,10 @@ def _kinked_step(
         lambda _: 0,
     )
     primal, dual = (jnp.where(setting.going, length, 0) for length in (primal, dual))
-    slopes = rows.slope(jax.tree.map(lambda change: dual * change, changes["rows"]))
+    duals = rows.slope(jax.tree.map(lambda change: dual * change, changes["rows"]))
     x = iterate.x + primal * direction.step
     memory = iterate.memory._replace(pairs=advance(pairs, changes, primal, dual))
-    return Iterate(x, problem.loss_inputs(x), slopes, memory, jnp.zeros_like(iterate.rough))
+    return Iterate(x, problem.loss_inputs(x), duals, memory, jnp.zeros_like(iterate.is_moving))
 
 
 def _free(problem: Problem, barrier: RegularizerBarrier) -> Array:
@@ -151,20 +139,20 @@ def _predict_and_correct(
     setting: Setting,
     barrier: RegularizerBarrier,
     solve: Solve,
-    slopes: Callable[[Any], Array],
+    duals: Callable[[Any], Array],
     respond: Callable[[Array, Any], Families],
     model_error: Callable[[Array], Any],
 ) -> _Corrected:
     """Aim the products of slacks and multipliers at zero, then at what that step showed feasible.
 
-    For these targets, `slopes` gives the loss's slopes, and `respond` the changes in its own pairs.
+    For these targets, `duals` gives the loss's slopes, and `respond` the changes in its own pairs.
     """
     pairs, border = barrier.pairs, problem.pad(barrier.terms.border)
     solve_both = bordered(solve, border, barrier.terms.corner)
 
     def aim(targets: dict[str, Any]) -> tuple[Direction, Families, Any]:
         gradient, rhs = barrier.residuals(targets)
-        downhill = -problem.loss_gradient(slopes(targets)) - problem.pad(gradient)
+        downhill = -problem.loss_gradient(duals(targets)) - problem.pad(gradient)
         step, rise = solve_both(downhill, rhs)
         move = problem.input_step(step)
         changes, turn = barrier.respond(problem.theta(step), rise, targets)

@@ -27,33 +27,35 @@ class _Bracket(NamedTuple):
 
 
 def line_search(
-    problem: Problem, u: Array, move: Array, bend: Array, rest: Array, longest: Any
+    problem: Problem, u: Array, move: Array, of_loss: Array, of_rest: Array, longest: Any
 ) -> Array:
     """Minimise the true loss plus the quadratic model of all else, over lengths up to `longest`.
 
-    The step changes u by `move`, and minimises a model whose second derivative along it is `bend`
-    from the loss and `rest` from all else. Only slopes are compared, since differences of values
-    drown in rounding long before the gap closes.
+    The step changes u by `move`. It minimises a model whose second derivative along it is the sum
+    `of_loss + of_rest`. Only slopes are compared, since differences of values drown in rounding
+    long before the gap closes.
     """
     loss = problem.loss
     initial = loss.phi_prime(u)
-    flat = _FLAT_ENOUGH * (bend + rest) + 4 * problem.eps * problem.mean(jnp.abs(initial * move))
+    flat = _FLAT_ENOUGH * (of_loss + of_rest) + 4 * problem.eps * problem.mean(
+        jnp.abs(initial * move)
+    )
 
     def trial(bracket: _Bracket) -> _Bracket:
         t = bracket.length
         there = problem.normalized(u + t * move)
-        slope = problem.mean((loss.phi_prime(there) - initial) * move) - bend + (t - 1) * rest
-        newton = t - slope / (problem.mean(loss.phi_second(there) * move * move) + rest)
+        slope = problem.mean((loss.phi_prime(there) - initial) * move) - of_loss + (t - 1) * of_rest
+        newton = t - slope / (problem.mean(loss.phi_second(there) * move * move) + of_rest)
         falling = slope < 0
         done = (jnp.abs(slope) <= flat) | (falling & (t >= longest))
         low, high = jnp.where(falling, t, bracket.low), jnp.where(falling, bracket.high, t)
         middle = jnp.where(low > 0, jnp.sqrt(low * high), high / _RETREAT)
-        trusted = (newton > low) & (newton < high) & (slope < _TOO_STEEP * (bend + rest))
+        trusted = (newton > low) & (newton < high) & (slope < _TOO_STEEP * (of_loss + of_rest))
         following = jnp.minimum(jnp.where(trusted, newton, middle), longest)
         return _Bracket(low, high, jnp.where(done, t, following), done, bracket.trials + 1)
 
-    zero = jnp.zeros_like(bend)
+    zero = jnp.zeros_like(of_loss)
     first = zero + jnp.minimum(longest, 1)
-    start = _Bracket(zero, zero + jnp.inf, first, (bend < 0) | (first == 0), jnp.int32(0))
+    start = _Bracket(zero, zero + jnp.inf, first, (of_loss < 0) | (first == 0), jnp.int32(0))
     end = loop(lambda b: ~b.done & (b.trials < _MOST_TRIALS), trial, start)
     return jnp.where(end.done, end.length, end.low)

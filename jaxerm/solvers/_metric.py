@@ -96,7 +96,7 @@ class Metric(NamedTuple):
             new = self._in_eigenbasis(regularizer, theta, slope, multiple)
             new = regularizer.retract(new.ravel()).reshape(theta.shape)
         else:
-            # An exact model is worth as much work as a pass over X, and a rough one is not.
+            # Only an exact model repays as much work as a pass over X.
             blocks = 2 * problem.n // (_BLOCK * len(self.gram)) if problem.loss.quadratic else 0
             blocks = min(max(blocks, _LEAST_CAP), 4 * _LEAST_CAP)
             new = when_any(
@@ -124,12 +124,12 @@ class Metric(NamedTuple):
         """Minimise exactly. A ball acts as the ridge that puts the answer on its sphere."""
         _, l2, limits = regularizer.terms()
         here, slope = matmul(jnp.stack([theta, slope]), self.matrix)
-        bend = multiple * self.diagonal
+        eigenvalues = multiple * self.diagonal
         ridge = jnp.zeros_like(multiple) if l2 is None else l2
         for _, radius in limits:
-            pull = bend * here - slope
-            ridge = _ridge_for_radius(pull.ravel(), jnp.resize(bend, pull.size), radius)
-        return theta - matmul(divide(slope + ridge * here, bend + ridge), self.matrix.T)
+            rhs = eigenvalues * here - slope
+            ridge = _ridge_for_radius(rhs.ravel(), jnp.resize(eigenvalues, rhs.size), radius)
+        return theta - matmul(divide(slope + ridge * here, eigenvalues + ridge), self.matrix.T)
 
     def _by_splitting(
         self,
@@ -161,14 +161,14 @@ class Metric(NamedTuple):
         def block(last: _Splitting) -> _Splitting:
             reached = lax.fori_loop(0, _BLOCK, reflect, last.probe)
             change, step = reached - last.probe, shrunk(reached)
-            energy = size(change, change)
+            squared_change = size(change, change)
             # A secant through the last two blocks leaps over the slowest mode (Anderson, 1965).
             turn = last.change - change
-            leap = divide(size(turn, change), size(turn, turn) + _LEAP_RIDGE * energy) * (
+            leap = divide(size(turn, change), size(turn, turn) + _LEAP_RIDGE * squared_change) * (
                 last.blocks > 0
             )
             small = _SOLVED * size(step, step) + epsilon(theta) ** 2 * size(theta, theta)
-            going = (energy > small) & (last.blocks + 1 < most)
+            going = (squared_change > small) & (last.blocks + 1 < most)
             probe = reached + leap * (reached - last.reached)
             return _Splitting(probe, reached, change, going, last.blocks + 1)
 
@@ -221,17 +221,17 @@ def _parts(problem: Problem, x: Array) -> tuple[Array, Array]:
     )
 
 
-def _ridge_for_radius(pull: Array, bend: Array, radius: Array) -> Array:
-    """Solve ‖pull/(bend + ridge)‖ = radius by Newton's method on its reciprocal (Reinsch, 1971)."""
+def _ridge_for_radius(rhs: Array, eigenvalues: Array, radius: Array) -> Array:
+    """Solve ‖rhs/(eigenvalues + ridge)‖ = radius by Newton's method, as Reinsch (1971) does."""
     radius = jnp.where(radius > 0, radius, 1)
 
     def newton(state: tuple[Array, Array]) -> tuple[Array, Array]:
         ridge = state[0]
-        point = pull / (bend + ridge)
+        point = rhs / (eigenvalues + ridge)
         length = norm(point)
-        rise = (length / radius - 1) / jnp.sum(jnp.square(point / length) / (bend + ridge))
-        far = (length > radius * (1 + _SPHERE_UNITS * epsilon(pull))) & (ridge + rise > ridge)
+        rise = (length / radius - 1) / jnp.sum(jnp.square(point / length) / (eigenvalues + ridge))
+        far = (length > radius * (1 + _SPHERE_UNITS * epsilon(rhs))) & (ridge + rise > ridge)
         return ridge + jnp.fmax(rise, 0), far
 
-    lowest = jnp.maximum(jnp.max(jnp.abs(pull) / radius - bend), 0)
+    lowest = jnp.maximum(jnp.max(jnp.abs(rhs) / radius - eigenvalues), 0)
     return loop(lambda state: state[1], newton, (lowest, jnp.bool_(True)))[0]

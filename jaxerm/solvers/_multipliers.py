@@ -1,6 +1,6 @@
-"""The method of multipliers around a first-order solver, for kinks without a Hessian."""
+"""The method of multipliers, which turns a loss with kinks into a series of smooth problems."""
 
-from typing import ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -30,49 +30,48 @@ class _Round(NamedTuple):
 
 
 class Multipliers(Solver):
-    """The method of multipliers, in which a first-order solver minimises each smoothed loss.
+    """The method of multipliers (Hestenes, 1969; Powell, 1969), around a solver for smooth losses.
 
-    The slopes of one smoothed loss are the next one's multipliers, and certify the true loss. A
-    round counts as one step.
+    Each round minimises the augmented Lagrangian, which is the Moreau envelope of the loss at
+    shifted inputs. Its derivatives are the next multipliers, and the dual variables of the true
+    loss. A round counts as one step.
     """
 
     inner: Solver
 
     default_steps: ClassVar[int] = 40
 
-    def _share(self, design: Design, weights: Array, regularizer: Regularizer) -> Self:
+    def _share(self, design: Design, weights: Array, regularizer: Regularizer) -> Solver:
         return self.replace(inner=self.inner._share(design, weights, regularizer))
 
     def solve(self, problem: Problem, progress: Incumbent, stop: Stop) -> Incumbent:
-        stop = stop._replace(max_steps=jnp.minimum(stop.max_steps, self.default_steps))
-
         def turn(state: _Round) -> _Round:
             # As a shift, the multipliers leave all rows the same loss.
             loss, push = (
                 Smoothed(problem.loss, state.smoothing),
                 state.smoothing * state.multipliers,
             )
-            smooth = problem.replace(loss=loss, shift=problem.shift - push)
+            smooth = problem.replace(loss=loss, shift=problem.shift - push, entrywise=False)
             enough = Stop(state.tol, jnp.where(state.going, self.inner.default_steps, 0))
             found = self.inner.solve(smooth, Incumbent.at(state.x), enough)
 
             u = problem.loss_inputs(found.x)
-            slopes = loss.phi_prime(u + push)
-            objective, gap = measure(problem, found.x, u, slopes)
-            kept = jnp.where(state.best.improves(gap), slopes, state.best.slopes)
-            best = state.best.offer(found.x, objective, gap)._replace(slopes=kept)
-            best = select(state.going, best, state.best)
+            duals = loss.phi_prime(u + push)
+            objective, gap, _ = measure(problem, found.x, u, duals)
+            best = select(state.going, state.best.offer(found.x, objective, gap, duals), state.best)
             narrowing = jnp.where(enough.met(smooth, found), _NARROWING, 1 / _NARROWING)
-            tol = jnp.fmin(_INNER_SHARE * gap / problem.worth(objective), state.tol)
+            tol = jnp.fmin(_INNER_SHARE * gap / problem.objective_size(objective), state.tol)
             going = state.going & stop.going(problem, best)
-            return _Round(found.x, state.smoothing / narrowing, slopes, tol, best, going)
+            return _Round(found.x, state.smoothing / narrowing, duals, tol, best, going)
 
         x, u = progress.x, problem.loss_inputs(progress.x)
-        slopes, objective = problem.loss.phi_prime(u), problem.objective(x, u)
+        duals, objective = problem.loss.phi_prime(u), problem.objective(x, u)
         # No objective is negative, so it is its own gap.
-        best = progress.offer(x, objective, objective, steps=0)._replace(slopes=slopes)
+        best = progress._replace(objective=objective, gap=objective, duals=duals).record(
+            objective, 0
+        )
         smoothing, tol = (
-            2 / problem.stiffness(objective, slopes),
+            2 / problem.typical_curvature(objective, duals),
             jnp.full_like(objective, _FIRST_TOL),
         )
         start = _Round(x, smoothing, jnp.zeros_like(u), tol, best, stop.going(problem, best))

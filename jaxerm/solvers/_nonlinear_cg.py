@@ -1,4 +1,4 @@
-"""Conjugate gradients on the objective, where `SharedGram` is too costly or too rough a model."""
+"""Conjugate gradients on the objective, where `Spectral` is too costly or converges slowly."""
 
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -10,7 +10,7 @@ from jaxerm._core.control import any_member, loop, select
 from jaxerm._core.module import static
 from jaxerm._designs import Design
 from jaxerm._problem.convergence import allowance
-from jaxerm._problem.gap import measure_by_gradient
+from jaxerm._problem.gap import measure
 from jaxerm._problem.problem import Problem
 from jaxerm._runtime.fusion import folded
 from jaxerm.regularizers import Regularizer
@@ -61,8 +61,8 @@ class NonlinearCG(Solver):
     """Polak-Ribière steps, preconditioned by one Gram matrix or its diagonal.
 
     It takes a smooth loss with one ridge for all features. Scores are carried along, so a step
-    costs two products with X, and its length is one Newton step on the line. Only the end of a run
-    of steps is certified, at fresh scores.
+    costs two products with X, and its length is one Newton step on the line. The gap is measured
+    only at the end of a run of steps, at fresh scores.
     """
 
     kind: type[Metric | DiagonalMetric] = static(default=Metric)
@@ -76,16 +76,15 @@ class NonlinearCG(Solver):
     def solve(self, problem: Problem, progress: Incumbent, stop: Stop) -> Incumbent:
         if (metric := self.metric) is None:
             metric = self.kind.build(problem.design, problem.weights, problem.regularizer)
-        stop = stop._replace(max_steps=jnp.minimum(stop.max_steps, self.default_steps))
 
         def turn(state: _Round) -> _Round:
             x, best = _search(problem, metric, state, stop)
-            measured, _ = measure_by_gradient(problem, x, problem.loss_inputs(x))
-            best = select(state.going, best.offer(x, *measured, steps=0), state.best)
+            objective, gap, _ = measure(problem, x, problem.loss_inputs(x))
+            best = select(state.going, best.offer(x, objective, gap, steps=0), state.best)
             going = state.going & stop.going(problem, best) & (best.gap < state.best.gap / 2)
             return _Round(best, state.aim / 4, going)
 
-        progress = progress._replace(proved=jnp.full_like(problem.baseline, jnp.inf))
+        progress = progress._replace(duals=None)
         start = _Round(progress, jnp.full_like(problem.baseline, _AIM), jnp.bool_(True))
         return loop(lambda state: any_member(state.going), turn, start).best
 
@@ -97,9 +96,9 @@ def _search(problem: Problem, metric: Any, start: _Round, stop: Stop) -> tuple[A
 
     def step(state: _Search) -> _Search:
         x, last = state.x, state.last
-        value, slopes, curvature = problem.loss._rough_terms(state.scores)
+        value, duals, curvature = problem.loss._rough_terms(state.scores)
         objective = problem.mean(value) + jnp.sum(ridge * x * x) / 2
-        gradient = problem.loss_gradient(slopes) + ridge * x
+        gradient = problem.loss_gradient(duals) + ridge * x
         own = curvature * (1 - curvature) if problem.loss._coupled else curvature
         multiple = problem.output_means(own)
         multiple = jnp.maximum(multiple, _LEAST_CURVATURE * multiple.mean())
@@ -116,17 +115,18 @@ def _search(problem: Problem, metric: Any, start: _Round, stop: Stop) -> tuple[A
 
         moved = problem.input_step(direction)
         spread = moved - folded(jnp.add, curvature * moved) if problem.loss._coupled else moved
-        bends = curvature * spread * spread
-        bend = problem.mean(folded(jnp.add, bends) if problem.design.outputs else bends)
-        bend += jnp.sum(ridge * direction * direction)
-        length = divide(-jnp.sum(gradient * direction), bend)
+        each = curvature * spread * spread
+        along = problem.mean(folded(jnp.add, each) if problem.design.outputs else each)
+        along += jnp.sum(ridge * direction * direction)
+        length = divide(-jnp.sum(gradient * direction), along)
 
         gap = jnp.sum(jnp.square(problem.theta(gradient))) / (2 * strength)
         gap = jnp.maximum(gap, jnp.sum(gradient * preconditioned) / 2)
         idle = jnp.where(gap < state.lowest, 0, state.idle + 1)
-        # A small gap still leaves θ rough under a strong regularizer, so steps must shrink too.
-        rough = problem.squared_size(length * direction) > stop.tol * problem.squared_size(x)
-        going = (gap > start.aim * allowance(problem, objective, stop.tol)) | rough
+        # Under a strong regularizer a small gap says little of θ, so steps must shrink too.
+        is_moving = problem.squared_size(length * direction) > stop.tol * problem.squared_size(x)
+        is_moving |= False if stop.min_steps is None else state.best.steps < stop.min_steps
+        going = (gap > start.aim * allowance(problem, objective, stop.tol)) | is_moving
         going = ((going & (idle < _PATIENCE)) | ~accepted) & state.going
         going &= state.best.steps < stop.max_steps
 

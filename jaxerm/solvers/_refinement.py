@@ -20,7 +20,7 @@ from jaxerm.solvers._base import Incumbent, Stop
 
 _MOST_STEPS, _MOST_SMOOTH_STEPS = 10, 30
 _RELEASE = 64
-"""How far, in ranges of the loss's slope, to move slopes that must let a row go."""
+"""If too many rows are on kinks, their duals move this many times their range, to free one."""
 _FINEST_HALVING = 1 / 128
 _STILL_UNITS = 64
 """A step of this many ε moves nothing."""
@@ -36,11 +36,13 @@ class Refined(NamedTuple):
     """Whether, besides, the point solves the KKT system of the active set."""
     error: Any = None
     """The relative error that rounding may leave in a derivative there, if it was estimated."""
+    is_separable: Any = None
+    """Whether the objective falls for ever, if that was looked into."""
 
 
 class _Pair(NamedTuple):
     x: Array
-    slopes: Array
+    duals: Array
     multipliers: Array
 
 
@@ -48,7 +50,7 @@ class _State(NamedTuple):
     kept: Refined
     active: ActiveSet
     point: Point
-    slopes: Array
+    duals: Array
     whole: Array
     cut: Array
     """How many steps were taken whole, and how many were cut short."""
@@ -63,12 +65,12 @@ def refine(problem: Problem, start: Incumbent, stop: Stop, changes: Any = _MOST_
     """
 
     def improve(state: _State) -> _State:
-        step, slopes = newton_step(problem, state.active, state.point)
+        step, duals = newton_step(problem, state.active, state.point)
         point = jax.tree.map(jnp.add, state.point, step)
         x = problem.feasible(point.x)
-        objective, gap = measure(problem, x, problem.loss_inputs(x), slopes)
-        found = start._replace(x=x, objective=objective, gap=gap, slopes=slopes).record(objective)
-        reached = _Pair(point.x, slopes, point.constraint_multipliers)
+        objective, gap, _ = measure(problem, x, problem.loss_inputs(x), duals)
+        found = start._replace(x=x, objective=objective, gap=gap, duals=duals).record(objective)
+        reached = _Pair(point.x, duals, point.constraint_multipliers)
         if not problem.loss.smooth:
             reached, same = _until_change(problem, state, step, reached)
         active, following = identify(problem, *reached)
@@ -81,18 +83,18 @@ def refine(problem: Problem, start: Incumbent, stop: Stop, changes: Any = _MOST_
         kept = select(good, Refined(found, state.active, point, same, same & small), state.kept)
         whole = same | problem.loss.smooth
         return _State(
-            kept, active, following, reached.slopes, state.whole + whole, state.cut + ~whole
+            kept, active, following, reached.duals, state.whole + whole, state.cut + ~whole
         )
 
     def going(state: _State) -> Array:
         return ~state.kept.settled & (state.whole < _MOST_STEPS) & (state.cut < changes)
 
-    active, point = identify(problem, start.x, start.slopes)
+    active, point = identify(problem, start.x, start.duals)
     # Should no round succeed, the start still gets its zeros if the certificate can spare them.
     cleaned = start.moved_to(problem, problem.feasible(point.x))
     cleaned, no = select(stop.met(problem, cleaned), cleaned, start), jnp.bool_(False)
     first, none = Refined(cleaned, active, point, no, no), jnp.int32(0)
-    return loop(going, improve, _State(first, active, point, start.slopes, none, none)).kept
+    return loop(going, improve, _State(first, active, point, start.duals, none, none)).kept
 
 
 def refine_and_probe(problem: Problem, start: Incumbent, stop: Stop, changes: Any) -> Refined:
@@ -134,13 +136,13 @@ def refine_smooth(problem: Problem, start: Incumbent, stop: Stop, changes: Any) 
         kept = select(good | small, (trial, objective), state[:2])
         return _Smooth(*kept, small, trial, norm(sizes * steps[1:]).max(), state.steps + 1)
 
-    active, point = identify(problem, start.x, start.slopes)
+    active, point = identify(problem, start.x, start.duals)
     objective = problem.objective(start.x, problem.loss_inputs(start.x))
     first = _Smooth(point, objective, jnp.bool_(False), point, objective, jnp.int32(0))
     most = jnp.minimum(changes, _MOST_SMOOTH_STEPS)
     end = loop(lambda state: ~state.settled & (state.steps < most), improve, first)
-    slopes = problem.loss.phi_prime(problem.loss_inputs(end.kept.x))
-    best = start._replace(x=end.kept.x, objective=end.objective, slopes=slopes)
+    duals = problem.loss.phi_prime(problem.loss_inputs(end.kept.x))
+    best = start._replace(x=end.kept.x, objective=end.objective, duals=duals)
     error = derivative_error(problem, end.kept.x, end.amplification)
     return Refined(best, active, end.kept, jnp.bool_(True), end.settled, error)
 
@@ -163,8 +165,8 @@ def _until_change(problem: Problem, state: _State, step: Point, end: _Pair) -> t
     off = kink_residual(problem, state.active, state.point.x, step.x)
     # The slopes can move along that residual without moving x, until one of the rows is let go.
     span = problem.loss.lines()[-1][0] - problem.loss.lines()[0][0]
-    end = end._replace(slopes=end.slopes + _RELEASE * span * divide(off, norm(off)))
-    start = _Pair(state.point.x, state.slopes, state.point.constraint_multipliers)
+    end = end._replace(duals=end.duals + _RELEASE * span * divide(off, norm(off)))
+    start = _Pair(state.point.x, state.duals, state.point.constraint_multipliers)
 
     def along(halvings: Array) -> _Pair:
         return jax.tree.map(lambda a, b: b + (1 - 2**-halvings) * (a - b), start, end)
@@ -182,5 +184,5 @@ def _until_change(problem: Problem, state: _State, step: Point, end: _Pair) -> t
     )
     # With rows about to leave their kinks, rounding changes the set for ever but moves nothing.
     still = norm(problem.scale * step.x) <= _STILL_UNITS * problem.eps * norm(problem.scale * end.x)
-    still &= jnp.abs(end.slopes - start.slopes).max() <= problem.eps ** (1 / 3) * span
+    still &= jnp.abs(end.duals - start.duals).max() <= problem.eps ** (1 / 3) * span
     return along(past), (before == 0) | still

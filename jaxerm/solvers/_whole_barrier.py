@@ -46,8 +46,8 @@ class RegularizerBarrier:
         if groups:
             pairs["groups"], directions = GroupBarrier.start(groups, theta, product)
         if bounded:
-            bend = theta.size * problem.usual_curvature
-            reach = jnp.sqrt(divide(product, bend, product))
+            curvature = theta.size * problem.usual_curvature
+            reach = jnp.sqrt(divide(product, curvature, product))
             reach = divide(reach, problem.theta(problem.scale), 1)
             pairs["bounds"] = BoundsBarrier.start(bounded, theta, product, reach)
         return pairs, directions
@@ -66,7 +66,7 @@ class RegularizerBarrier:
             changes["bounds"] = self.bounds.respond(step, targets["bounds"])
         return changes, turn
 
-    def energy(self, step: Array) -> Array:
+    def second_derivative(self, step: Array) -> Array:
         """Return the second derivative along a step in θ."""
         whole = jnp.sum(self.diagonal * jnp.square(step))
         if self.coupling is None:

@@ -1,0 +1,1 @@
+"""The engine in pure JAX, which serves every call on every device."""
