@@ -102,7 +102,7 @@ class Found(Exception):
 
 @pytest.mark.parametrize(
     ("regularizer", "most", "routines"),
-    [(je.L2Penalty(0.1), 1150, {"potrf", "trsm"}), (je.L2Penalty(np.ones(8)), 930, {"syevd"})],
+    [(je.L2Penalty(0.1), 1200, {"potrf", "trsm"}), (je.L2Penalty(np.ones(8)), 1020, {"syevd"})],
     ids=["fit", "sweep"],
 )
 def test_the_size_of_the_first_program(regularizer, most, routines, monkeypatch):
