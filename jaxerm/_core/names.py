@@ -1,4 +1,4 @@
-"""The names on pandas objects: features are matched by name, and rows must agree in their index."""
+"""The names on data frames: features are matched by name, and rows must agree in any index."""
 
 import contextlib
 import math
@@ -24,11 +24,31 @@ def pandas_parts(value: Any) -> list[Any]:
     return list(filter(is_pandas, value if isinstance(value, list | tuple) else [value]))
 
 
+def unindexed_frame(value: Any) -> Any:
+    """Wrap a frame of polars, Arrow or the like in narwhals, and return None for anything else."""
+    if not hasattr(type(value), "schema"):  # This spares other calls the import.
+        return None
+    import narwhals
+
+    frame = narwhals.from_native(value, pass_through=True)
+    if isinstance(frame, narwhals.LazyFrame):
+        raise ValueError(f"A {type(value).__name__} has no values yet. Collect it first.")
+    return frame if isinstance(frame, narwhals.DataFrame) else None
+
+
+def labelled_parts(value: Any) -> list[Any]:
+    """Do as `pandas_parts`, with the frames of other libraries too."""
+    parts = value if isinstance(value, list | tuple) else [value]
+    return [part for part in parts if is_pandas(part) or unindexed_frame(part) is not None]
+
+
 def names_of(value: Any) -> Names | None:
-    """Return the names along the last axis of a `Fit`, a pandas object or a list of such."""
-    if parts := pandas_parts(value):
-        return tuple(map(_plain, parts[0].axes[-1].tolist()))
-    return getattr(value, "feature_names", None)
+    """Return the names along the last axis of a `Fit`, a frame, a Series or a list of such."""
+    if not (parts := labelled_parts(value)):
+        return getattr(value, "feature_names", None)
+    if (frame := unindexed_frame(parts[0])) is not None:
+        return tuple(frame.columns)
+    return tuple(map(_plain, parts[0].axes[-1].tolist()))
 
 
 def _plain(name: Any) -> Any:
@@ -55,7 +75,7 @@ def by_name(
 ) -> Any:
     """Put the last axis of the argument `name` in the order of `owner`'s features, `wanted`.
 
-    It may be a `Fit`, a pandas object or a list of such. What has no names is left alone.
+    It may be a `Fit`, a frame, a Series or a list of such. What has no names is left alone.
     """
     if wanted is None or (found := names_of(value)) is None:
         return value
@@ -65,13 +85,15 @@ def by_name(
         return value
     if is_pandas(value):
         return value.take(order, axis=value.ndim - 1)
+    if (frame := unindexed_frame(value)) is not None:
+        return frame[:, order.tolist()].to_native()
     theta = value.theta[..., order, :] if value.outputs else value.theta[..., order]
     return value.replace(theta=theta, feature_names=wanted)
 
 
 def by_output(value: Any, wanted: Names | None, name: str, owner: str) -> Any:
     """Do as `by_name` for frames with a column for each output, and leave all else alone."""
-    frames = any(part.ndim == 2 and part.shape[1] > 1 for part in pandas_parts(value))
+    frames = any(len(part.shape) == 2 and part.shape[1] > 1 for part in labelled_parts(value))
     return by_name(value, wanted, name, owner, "outputs") if frames else value
 
 
@@ -163,3 +185,10 @@ def check_categories(X: Any, name: str = "X") -> None:
             f"{name} has categorical columns, {listed(list(coded))}. Encode them with "
             "pandas.get_dummies, or convert them with .astype(float) if they are quantities."
         )
+    for frame in (frame for frame in map(unindexed_frame, labelled_parts(X)) if frame is not None):
+        kinds = frame.schema.items()
+        if others := [k for k, kind in kinds if not (kind.is_numeric() or kind.is_boolean())]:
+            raise ValueError(
+                f"{name} has columns that are not numbers, {listed(others)}. One-hot encode text "
+                "and categories, or cast them to floats if they are quantities."
+            )

@@ -9,7 +9,7 @@ from jaxerm._core.arrays import to_array
 from jaxerm._core.checks import is_traced, namespace
 from jaxerm._core.labels import Classes, as_labels, coded
 from jaxerm._core.module import Module
-from jaxerm._core.names import by_name, check_rows, names_of, pandas_parts
+from jaxerm._core.names import by_name, check_rows, labelled_parts, names_of
 
 
 def rows_for(predictor: Any, X: Any, by_member: Collection[str] = (), **vectors: Any) -> Any:
@@ -63,7 +63,7 @@ def has_classes(predictor: Any) -> bool:
 
 def refuse_frame(theta: Any, name: str) -> None:
     """A frame has the features last, and the θ of several outputs has them first."""
-    if pandas_parts(theta):
+    if labelled_parts(theta):
         raise ValueError(
             f"With several outputs, {name} must be a Fit or an array of shape (features, outputs), "
             "not a pandas object."

@@ -65,8 +65,8 @@ def fit(
         init: A starting θ, or a `Fit`.
         history: Whether to record the objective after each step.
         memory: The working budget in bytes. By default a third of the device's memory.
-        float64: Whether what float32 cannot settle is solved in float64. By default it is, except
-            inside `jit` or `vmap` under an l2 penalty or ball, where it seldom repays compiling.
+        float64: Whether what float32 cannot settle is solved in float64. By default it is,
+            wherever the device has float64. True raises where it has not.
         engine: "native" for the CPU kernels, which raises if they cannot serve the call, or "xla".
             By default it is JAXERM_ENGINE, or else the native engine wherever it serves.
 

@@ -11,7 +11,7 @@ from jaxerm import losses
 from jaxerm._core.arrays import to_array, to_exact_array
 from jaxerm._core.checks import as_shaped, cast, is_traced, require, with_dtype, within
 from jaxerm._core.labels import Classes, as_labels, many_classes, two_classes
-from jaxerm._core.names import by_name, by_output, check_rows, names_of, pandas_parts
+from jaxerm._core.names import by_name, by_output, check_rows, labelled_parts, names_of
 from jaxerm._core.predictors import refuse_frame
 from jaxerm._core.tolerances import default_tol
 from jaxerm._designs import as_matrix
@@ -202,7 +202,9 @@ def read_task(
     loss, regularizer = _read_model(loss, regularizer)
     # A frame has a column for each output if it can have outputs, and else a row for each member.
     batched_y = kind == "fit_batch"
-    has_columns = np.ndim(y) > 1 + batched_y if pandas_parts(y) or pandas_parts(offset) else False
+    has_columns = (
+        np.ndim(y) > 1 + batched_y if labelled_parts(y) or labelled_parts(offset) else False
+    )
     by_member = {"weights": weights} | ({"y": y} if batched_y else {})
     by_member |= {} if has_columns or loss._coupled else {"offset": offset}
     check_rows(X, () if kind == "fit" else by_member, y=y, weights=weights, offset=offset)
