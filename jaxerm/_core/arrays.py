@@ -13,7 +13,7 @@ from jaxerm._core.names import Names, is_pandas
 DENSE_LIMIT = 2**31
 """Bytes that sparse data may take once dense, unless JAXERM_DENSE_LIMIT says otherwise."""
 _FEW_ENTRIES = 2**20
-"""So few are padded to share their programs with other arrays, which a sparse matrix cannot."""
+"""So few cost little when dense, and then a new pattern of nonzeros needs no new program."""
 _DENSE_SPEEDUP = 16
 """A dense product reads so many entries in the time that a sparse one takes for a nonzero."""
 _RESOLUTION = 25

@@ -19,6 +19,7 @@ from jaxerm._fitting.traits import Traits
 from jaxerm._fitting.xla import engine as xla
 from jaxerm._fitting.xla.derivative_plan import derivative_plans
 from jaxerm._fitting.xla.solution import XlaPlan
+from jaxerm._fitting.xla.targets import are_independent
 from jaxerm._runtime.compilation import Program
 from jaxerm._runtime.devices import on_all_devices, placed_like
 from jaxerm._runtime.platforms import on_cpu_or_else
@@ -128,7 +129,9 @@ def _with_native_derivative(traits: Traits, batch: Batch | None, task: Task, fit
 def _by_xla(traits: Traits, batch: Batch | None, task: Task, unrounded: Unrounded) -> Fit:
     if not is_traced(task.data):
         return xla.solve(traits, batch, jax.tree.map(_frozen, task), unrounded)
-    if traits.planned and traits.exhaustive and task.history_length is None:
+    # The search for the exact solution keeps no history, and takes all targets as one problem.
+    is_plain = task.history_length is None and not are_independent(task.data)
+    if traits.planned and traits.exhaustive and is_plain:
         return with_warning(_exact_if_differentiated(traits, batch, task))
     fit = xla.solve(traits, batch, jax.tree.map(_frozen, task), {})
     plans = tuple(map(XlaPlan, derivative_plans(traits, task.machine)))

@@ -37,7 +37,7 @@ class Circumstances(NamedTuple):
         solver: The name of the caller's own solver, if there is one.
         strict: Whether `tol` is below its default.
         has_float64: Whether the device computes in float64.
-        may_widen: Whether `float64=True` might add a fallback that the call did not have.
+        may_widen: Whether the caller turned off the stage in float64.
     """
 
     dtype: Any
@@ -48,7 +48,7 @@ class Circumstances(NamedTuple):
     solver: str | None = None
     strict: bool = False
     has_float64: bool = True
-    may_widen: bool = True
+    may_widen: bool = False
 
 
 def failure_report(status: ArrayLike, known: Circumstances) -> str:

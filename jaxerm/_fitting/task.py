@@ -152,7 +152,7 @@ class Task(Module):
     memory: int = static()
     machine: Machine = static()
     float64: bool | None = static(default=None)
-    """Whether float32 may fall back on float64; None leaves it to the plan."""
+    """Whether float32 may fall back on float64. None counts as True."""
     engine: str | None = static(default=None)
     """The engine that the caller chose, if any."""
     metric_weights: Array | None = None

@@ -34,7 +34,6 @@ class Traits(NamedTuple):
 
     smooth: bool
     quadratic: bool
-    classifies: bool
     lacks_minimum: bool
     """Whether the loss may fall for ever."""
 
@@ -126,7 +125,6 @@ class Traits(NamedTuple):
             sparse=isinstance(X, SparseMatrix | Compressed),
             smooth=loss.smooth,
             quadratic=loss.quadratic,
-            classifies=loss._classifies,
             lacks_minimum=loss._by_row or (loss._classifies and loss.smooth and not loss.quadratic),
             has_terms=has_terms,
             second_order=second_order,

@@ -77,6 +77,31 @@ def hinges_on_rounding(problem: Problem, x: Array) -> Array:
     return jnp.any(hidden > DERIVATIVE_ERROR * seen)
 
 
+def ridge_gradient(problem: Problem, point: Point) -> tuple[Array, Array]:
+    """Return the diagonal Λ of the regularizer's curvature, and Λx."""
+    ridge = problem.pad(
+        problem.model.curvature(problem.theta(point.x), point.constraint_multipliers)
+    )
+    return ridge, ridge * point.x
+
+
+def strength_error(
+    problem: Problem, point: Point, sizes: Array, condition: Array, response: Array | None = None
+) -> Array:
+    """Estimate the relative error of the derivative in an ℓ2 strength, which is -H⁻¹Λx.
+
+    Along a direction that only a weak ridge sees, H⁻¹ amplifies the gradient's rounding once in x,
+    and again in that derivative. `response` is H⁻¹Λx. Without it, H counts as its own diagonal.
+    """
+    ridge, gradient = ridge_gradient(problem, point)
+    slope = jnp.sqrt(problem.mean(problem.loss.phi_prime(problem.loss_inputs(point.x)) ** 2))
+    in_x = problem.eps / 4 * slope * divide(problem.scale, sizes).max() * condition
+    kept = jnp.minimum(divide(ridge, sizes * sizes).max() * condition, 1)
+    size = norm(divide(gradient, sizes) if response is None else sizes * response)
+    # Where the derivative is zero, only the matrix says whether its error matters.
+    return jnp.fmin(in_x * kept / size, problem.eps * condition**2) * (kept > 0)
+
+
 def derivative_error(problem: Problem, x: Array, condition: Array) -> Array:
     """Estimate the relative error of a derivative at x, given the condition number there."""
     # Factorisations are damped by √size ε, so a singular system shows as an error near 1.

@@ -62,4 +62,7 @@ def fits_exactly(problem: Problem, x: Array, intercept: Array, gap: Array, eps: 
     explained = jnp.where(problem.lacks_minimum, problem.mean(losses) <= level, explained)
     # Losses that were flushed to zero explain nothing.
     explained &= jnp.isfinite(gap) & ((gap == 0) | (eps**2 * problem.baseline > 0))
+    if problem.design.intercept:  # Constant targets leave only the rounding of the intercept.
+        is_constant = (problem.baseline == 0) & (problem.mean(problem.shift != 0) == 0)
+        explained |= is_constant & ~theta.any() & jnp.isfinite(gap)
     return explained & (problem.regularizer.penalty(theta) <= level)

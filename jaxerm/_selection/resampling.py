@@ -320,7 +320,8 @@ def _concluded(
     mean, stderr, best, members = choose(
         *rule, metric.greater_is_better, data.regularizer, members, scores
     )
-    call = call._replace(task=merge(members), batch=None)
+    shared = {k: a for k, a in call.unrounded.items() if not batch.varies(f"data.{k}")}
+    call = call._replace(task=merge(members), batch=None, unrounded=shared)
     if targets is not None:
         winners = Batch(len(targets), batch.varying | {"data.y"})
         call = call._replace(task=call.task.with_data(y=targets), batch=winners)

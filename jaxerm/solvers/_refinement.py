@@ -11,7 +11,14 @@ from jaxerm._core.arithmetic import divide, norm
 from jaxerm._core.control import loop, select
 from jaxerm._core.tolerances import PROBES
 from jaxerm._problem.active_set import ActiveSet, Point, contains, identify
-from jaxerm._problem.conditioning import condition, derivative_error, normal_probes, unknown_sizes
+from jaxerm._problem.conditioning import (
+    condition,
+    derivative_error,
+    normal_probes,
+    ridge_gradient,
+    strength_error,
+    unknown_sizes,
+)
 from jaxerm._problem.convergence import allowance
 from jaxerm._problem.gap import measure
 from jaxerm._problem.kkt import approximate_inverse, kink_residual, newton_step, residual
@@ -102,6 +109,9 @@ def refine_and_probe(problem: Problem, start: Incumbent, stop: Stop, changes: An
     found = refine(problem, start, stop, changes)
     amplification, change = condition(problem, found.active, found.point)
     error = derivative_error(problem, found.point.x, amplification)
+    if problem.loss.smooth:
+        sizes = unknown_sizes(problem, found.active, found.point)
+        error += strength_error(problem, found.point, sizes, amplification)
     return found._replace(error=jnp.maximum(error, change))
 
 
@@ -111,6 +121,7 @@ class _Smooth(NamedTuple):
     settled: Array
     trial: Point
     amplification: Array
+    strength_error: Array
     steps: Array
 
 
@@ -127,23 +138,27 @@ def refine_smooth(problem: Problem, start: Incumbent, stop: Stop, changes: Any) 
             unknown_sizes(problem, active, at),
         )
         downhill = -residual(problem, active, at).x
-        sides = jnp.concatenate([downhill[None], sizes * normal_probes(PROBES, sizes)])
+        sides = jnp.vstack(
+            [downhill, ridge_gradient(problem, at)[1], sizes * normal_probes(PROBES, sizes)]
+        )
         steps = jax.vmap(lambda side: inverse(at._replace(x=side)).x)(sides)
         trial = at._replace(x=(x := at.x + steps[0]))
         objective = problem.objective(x, problem.loss_inputs(x))
         good = objective <= state.objective + allowance(problem, state.objective, stop.tol)
         small = _is_small(problem, steps[0], x)
         kept = select(good | small, (trial, objective), state[:2])
-        return _Smooth(*kept, small, trial, norm(sizes * steps[1:]).max(), state.steps + 1)
+        amplification = norm(sizes * steps[2:]).max()
+        error = strength_error(problem, at, sizes, amplification, steps[1])
+        return _Smooth(*kept, small, trial, amplification, error, state.steps + 1)
 
     active, point = identify(problem, start.x, start.duals)
     objective = problem.objective(start.x, problem.loss_inputs(start.x))
-    first = _Smooth(point, objective, jnp.bool_(False), point, objective, jnp.int32(0))
+    first = _Smooth(point, objective, jnp.bool_(False), point, objective, objective, jnp.int32(0))
     most = jnp.minimum(changes, _MOST_SMOOTH_STEPS)
     end = loop(lambda state: ~state.settled & (state.steps < most), improve, first)
     duals = problem.loss.phi_prime(problem.loss_inputs(end.kept.x))
     best = start._replace(x=end.kept.x, objective=end.objective, duals=duals)
-    error = derivative_error(problem, end.kept.x, end.amplification)
+    error = derivative_error(problem, end.kept.x, end.amplification) + end.strength_error
     return Refined(best, active, end.kept, jnp.bool_(True), end.settled, error)
 
 

@@ -1,5 +1,6 @@
 """Data in awkward units, at users' defaults: float32, with NumPy's float64 arrays as input."""
 
+import os
 import tracemalloc
 
 import jax
@@ -105,3 +106,36 @@ def test_the_host_plans_a_long_sweep_in_little_memory():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2**22 + 16 * lams.nbytes  # The budget, and the results.
+
+
+def test_a_constant_target_that_float32_cannot_hold_converges():
+    X = np.random.default_rng(0).normal(size=(30, 3))
+    fit = je.fit(X, np.c_[X[:, 0], np.full(30, 3.3)], "square", je.L2Penalty(0.1), intercept=True)
+    assert fit.converged and fit.intercept[1] == np.float32(3.3) and not fit.theta[:, 1].any()
+
+
+def test_members_with_their_own_offsets_can_be_cross_validated():
+    random = np.random.default_rng(0)
+    X, offset, key = random.normal(size=(60, 3)), random.normal(size=(2, 60)), jax.random.key(0)
+    y = X[:, 0] + offset[0] + random.normal(size=60)
+    found = je.cross_validate(key, X, y, "square", je.L2Penalty([0.0, 10]), offset=offset)
+    assert_allclose(found.fit.theta, np.linalg.lstsq(X, y - offset[0])[0], atol=1e-5)
+
+
+@pytest.mark.parametrize("layout", [np.asarray, je.sparse], ids=["dense", "sparse"])
+def test_on_collinear_columns_the_derivative_in_a_weak_ridge_is_right_or_nan(layout):
+    random = np.random.default_rng(0)
+    X = np.eye(3, dtype="f4")[random.integers(3, size=100)]
+    y = (X @ [1, 2, 4] + random.normal(size=100)).astype("f4")
+    U, s, V = np.linalg.svd((X - X.mean(0, dtype=float)) / 10, full_matrices=False)
+    moments, rows = (s * (U.T @ y) / 10)[:2], layout(X)
+    options = {"intercept": True, "engine": os.environ["JAXERM_ENGINE"] or "native"}
+
+    def first(lam):
+        return je.fit(rows, y, "square", je.L2Penalty(lam), **options).theta[0]
+
+    lams = np.logspace(-5, -13, 17, dtype="f4")
+    found = np.array(list(map(jax.jit(jax.grad(first)), lams)))
+    wanted = -(V[:2, 0] * moments / (s[:2] ** 2 + lams[:, None]) ** 2).sum(1)
+    assert np.isfinite(found[:3]).all()
+    assert_allclose(np.where(np.isnan(found), wanted, found), wanted, rtol=2e-3)

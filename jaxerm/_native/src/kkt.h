@@ -88,6 +88,23 @@ class KktSystem {
            (strain(solution) <= kLargestError * strain(approximate(right)) + rounding);
   }
 
+  // Marks the lanes in which rounding spoils the derivative in an ℓ2 strength, -H⁻¹Λx. Along a
+  // direction that only a weak ridge sees, H⁻¹ amplifies the gradient's error once in x, and again
+  // in that derivative. `slope` is the root mean square of the loss's slopes.
+  [[nodiscard]] Mask hides_strengths(ConstSpan x, Lanes slope) const {
+    const auto response = [&](ConstSpan point) {
+      Vector right(r_.size());
+      for (Index t = 0; t < r_.size(); ++t) right[t] = is_held_[t] ? kZero : r_.l2[t] * point[t];
+      return length(approximate({right, kZero, {}}).x);
+    };
+    const Mask is_weak = condition_ * condition_ * kEpsilon > kLargestError;
+    if (!any(is_weak)) return kNone;
+    Vector noise(r_.size());
+    for (Index t = 0; t < r_.size(); ++t)
+      noise[t] = kEpsilon / 4 * slope * scale(t) * std::cos(static_cast<double>(t * t));
+    return is_weak & (response(approximate({noise, kZero, {}}).x) > kLargestError * response(x));
+  }
+
   // Solves by iterative refinement, and also estimates the relative error. Unknowns that the
   // active set does not use come out as zero.
   [[nodiscard]] std::pair<KktPoint, Lanes> solve(const KktPoint& right) const {
@@ -181,17 +198,16 @@ class KktSystem {
     factor_.solve(solved_normal_);
 
     const Vector roots = factor_.inverse_roots(r_.size());
-    Lanes condition = kZero;
     is_regular_ = kAll;
     for (Index t = 0; t < r_.size(); ++t) {
       const Index j = t % design_.columns();
       const Index last = t - j + design_.columns() - 1;
       // Right sides are computed from the user's X, whose centre adds to their rounding.
       const Lanes noise = sqrt(H(t, t)) + abs(design_.centre()[j]) * sqrt(H(last, last));
-      condition = max(condition, roots[t] * roots[t] * sqrt(H(t, t)) * noise);
+      condition_ = max(condition_, roots[t] * roots[t] * sqrt(H(t, t)) * noise);
       is_regular_ &= is_held_[t] | (roots[t] > 0);
     }
-    if (!is_kinked_) is_regular_ &= condition <= kLargestCondition;
+    if (!is_kinked_) is_regular_ &= condition_ <= kLargestCondition;
   }
 
   [[nodiscard]] KktPoint times(const KktPoint& v) const {
@@ -265,7 +281,7 @@ class KktSystem {
   Vector sizes_ = design_.typical_sizes();
   Vector units_;
   Vector curvatures_;  // By (output, row), with the weights.
-  Lanes ball_stiffness_{};
+  Lanes ball_stiffness_{}, condition_{};
   Factor factor_;
   Mask is_regular_{};
 };

@@ -94,7 +94,9 @@ class Refinement {
     KktPoint found{Vector(r_.size()), is_finite(r_.radius) ? excess : kZero,
                    Vector(pieces_.size())};
     if (kinks().empty()) {
-      found.x = problem_.evaluate(point_.x, true).gradient;
+      const Evaluation at = problem_.evaluate(point_.x, true);
+      found.x = at.gradient;
+      usual_slope_ = at.slope_norm * std::sqrt(static_cast<double>(design_.rows()));
     } else {
       design_.pass({.x = point_.x, .gradient = found.x}, [&](const Block& block) {
         problem_.to_inputs(block);
@@ -129,6 +131,7 @@ class Refinement {
     Mask is_settled = ~stop_at_kinks(old);
     if (kinks().empty()) {
       is_settled &= (system.length(step.x) <= kNear * 16) & ~changes_curvature();
+      open &= ~(is_settled & system.hides_strengths(point_.x, usual_slope_));
     } else {
       const KktPoint after = residual();
       is_settled &= ~move_rows(after, open) & ~release_entries(after, system, open) &

@@ -39,8 +39,9 @@ inline void solve_member(Solver& solver, Index member) {
   }
   if (!is_exact) return;
   Support support(f);
-  support.store(member);
   const bool is_close = standing.gap <= kCloseEnough * f.scale_of(standing.objective);
+  if (is_close) support.refine();
+  support.store(member);
   call.of(kIsKnown, member).set(0, 0, is_close && support.is_regular() ? 1 : 0);
 }
 

@@ -17,6 +17,31 @@ class Support {
   // The objective's point is the solution, and its gradient is up to date.
   explicit Support(Objective& objective) : f_(objective), newton_(f_, f_.A.entries()) {}
 
+  // Takes a whole Newton step, unless that leaves the support. A gap at the level of rounding still
+  // allows x an error along flat directions, which a derivative would amplify.
+  void refine() {
+    Groups inside;
+    Numbers gradient(f_.A.entries());
+    for (const Group& group : f_.r.groups()) {
+      const Regularizer::Terms r = f_.r.of(group.first, 1);
+      if (!newton_.is_inside(group, r)) continue;
+      inside.push_back(group);
+      const double rate = r.l2 + (r.l1 > 0 ? r.l1 / group.norm(f_.x) : 0);
+      for (Index t = group.first; t < group.end; ++t) gradient[t] = f_.gradient[t] + rate * f_.x[t];
+    }
+    const std::optional<Numbers> step = newton_.divide(gradient, {});
+    if (!step) return;
+    const Numbers before = f_.x;
+    f_.x.add(-1, *step);
+    const bool stays = std::ranges::all_of(inside, [&](const Group& group) {
+      const Regularizer::Terms r = f_.r.of(group.first, 1);
+      return newton_.is_inside(group, r) && (r.l1 == 0 || group.norm(*step) < group.norm(before));
+    });
+    if (!stays) f_.x = before;
+    f_.score(f_.x, f_.at);
+    f_.differentiate(f_.A.all());
+  }
+
   // Whether the system is regular even with the zeros that are just about to enter. If it is not,
   // the minimiser is not unique.
   bool is_regular() {
@@ -31,7 +56,8 @@ class Support {
     for (Index t = 0; t < f_.A.entries(); ++t) {
       probe[t] = std::cos(static_cast<double>(t) * static_cast<double>(t)) * f_.A.norm(t);
     }
-    return newton_.divide(probe, ties).has_value();
+    const std::optional<Numbers> solved = newton_.divide(probe, ties);
+    return solved && !hides_strengths(*solved);
   }
 
   // Writes the results kExact, kHeld and kMultipliers.
@@ -83,6 +109,25 @@ class Support {
   }
 
  private:
+  // As `KktSystem::hides_strengths`. `solved` is H⁻¹ times a probe of the columns' norms.
+  bool hides_strengths(const Numbers& solved) {
+    constexpr double kLargestError = 1e-3;
+    const auto length = [&](const Numbers& v) {
+      double squares = 0;
+      for (Index t = 0; t < f_.A.entries(); ++t) squares += std::pow(v[t] * f_.A.norm(t), 2);
+      return std::sqrt(squares);
+    };
+    const auto response = [&](const Numbers& point) {
+      Numbers right(f_.A.entries());
+      for (Index t = 0; t < f_.A.entries(); ++t) right[t] = f_.r.of(t, 1).l2 * point[t];
+      const std::optional<Numbers> found = newton_.divide(right, {});
+      return found ? length(*found) : 0;
+    };
+    const double condition = length(solved) / static_cast<double>(f_.call.rows());
+    if (condition * condition * kEpsilon <= kLargestError) return false;
+    return kEpsilon / 4 * f_.at.slope_norm * response(solved) > kLargestError * response(f_.x);
+  }
+
   Objective& f_;
   ProjectedNewton newton_;
 };
