@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxerm._core.module import Module
 from jaxerm._core.namespace import numpy_version, stop_gradient, xp
+from jaxerm._core.tensors import from_tensors
 
 
 @numpy_version(np.matmul)
@@ -22,6 +23,7 @@ def matmul(a: Any, b: Any) -> Array:
 
 def as_float(value: ArrayLike) -> Array:
     """Convert to an array, promoting integers and booleans to the default float."""
+    value = from_tensors(value)
     return xp.asarray(value, xp.result_type(xp.asarray(value), 1.0))
 
 

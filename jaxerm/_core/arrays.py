@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxerm._core.names import Names, is_pandas
+from jaxerm._core.tensors import from_tensors
 
 DENSE_LIMIT = 2**31
 """Bytes that sparse data may take once dense, unless JAXERM_DENSE_LIMIT says otherwise."""
@@ -60,6 +61,7 @@ def to_array(value: Any, name: str) -> Any:
 
 def to_exact_array(value: Any, name: str) -> Any:
     """Convert as `to_array` does, but keep float64 even where JAX has it switched off."""
+    value = from_tensors(value)
     if isinstance(value, list | tuple) and any(
         isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)
     ):
@@ -88,7 +90,7 @@ def to_scipy(value: Any, name: str) -> Any:
             f"{name} is being traced, and the places of its nonzeros must be known to lay them "
             f"out. Call jaxerm.sparse({name}) outside jit and vmap, and pass its result in."
         )
-    value = value if is_sparse(value) else to_exact_array(value, name)
+    value = value if is_sparse(value := from_tensors(value)) else to_exact_array(value, name)
     if value.ndim != 2:
         raise ValueError(f"{name} must have shape (n, d), but has shape {value.shape}.")
     if 0 in value.shape:
@@ -156,7 +158,7 @@ def _first_fault(value: Any, name: str) -> str | None:
                 entry += f" ({', '.join(f'{a} {index.tolist()[k]!r}' for a, index, k in axes)})"
             remedy = "Convert it to a number."
             if isinstance(cell, str):
-                remedy = "Encode text as numbers, as by pandas.get_dummies."
+                remedy = "Encode text as numbers, as by je.features.encode."
                 if name == "y":
                     remedy = "Text labels need a loss for classes, and to score them a Fit."
             elif repr(cell) in ("<NA>", "NaT"):

@@ -16,6 +16,7 @@ from jax.typing import DTypeLike
 from jaxerm._core.arrays import check_rounding, to_array, to_exact_array
 from jaxerm._core.module import Module, Requirement
 from jaxerm._core.names import by_name, check_categories, names_of
+from jaxerm._core.tensors import from_tensors
 
 AnyModule = TypeVar("AnyModule", bound=Module)
 
@@ -54,7 +55,7 @@ def require(requirements: Iterable[Requirement]) -> Any:
 
 
 def _for_checking(value: Any) -> Any:
-    return value if is_traced(value) else np.asarray(value)
+    return value if is_traced(value) else np.asarray(from_tensors(value))
 
 
 def _is_on_accelerator(value: Any) -> bool:
@@ -78,6 +79,24 @@ def finite(name: str, value: Any) -> Requirement:
             if _is_finite(value):
                 return Requirement(name, None, np.True_, wanted)
     return Requirement(name, value, xp.isfinite(_for_checking(value)), wanted)
+
+
+def nonfinite_entries(X: Any) -> tuple[np.ndarray, ...]:
+    """List the rows, columns and values of the NaN and infinite entries of a dense or CSR array."""
+    values = X.reshape(-1) if isinstance(X, np.ndarray) else X.data
+    places = np.flatnonzero(~np.isfinite(values))
+    if isinstance(X, np.ndarray):
+        return *np.divmod(places, X.shape[1]), values[places]
+    return np.searchsorted(X.indptr, places, "right") - 1, X.indices[places], values[places]
+
+
+def sparse_finite(X: Any) -> Any:
+    """Return a CSR array, or name its first entry that is not finite."""
+    for row, column, value in zip(*nonfinite_entries(X), strict=True):
+        raise ValueError(
+            f"X must be finite (drop or fill in such entries), but X[{row}, {column}] is {value}."
+        )
+    return X
 
 
 def within(
@@ -157,8 +176,17 @@ def as_design(
     With `ndim=None` it may have any batch axes. Frames in a list take the first one's order. Rows
     that are only `to_score` need not differ from each other after rounding.
     """
-    names, given = names_of(X), X
-    X = to_exact_array(by_name(X, names, name, f"{name}[0]"), name)
+    exact = as_exact_design(X, name, ndim)
+    rounded = cast(exact, design_dtype(exact.dtype))
+    if not to_score:
+        check_rounding(name, exact, rounded, -2, names_of(X))
+    return rounded
+
+
+def as_exact_design(X: Any, name: str = "X", ndim: int | tuple[int, ...] | None = 2) -> Any:
+    """Do as `as_design`, but keep the dtype."""
+    check_categories(X, name)
+    X = to_exact_array(by_name(X, names_of(X), name, f"{name}[0]"), name)
     allowed = ndim if isinstance(ndim, tuple) else (ndim or max(X.ndim, 2),)
     if X.ndim not in allowed:
         wanted = "(n, d)" if allowed[0] == 2 else "(batch, n, d)"
@@ -166,11 +194,7 @@ def as_design(
         raise ValueError(f"{name} must have shape {wanted}, but has shape {X.shape}.{hint}")
     if X.size == 0:
         raise ValueError(f"{name} is empty: it has shape {X.shape}.")
-    check_categories(given, name)
-    rounded = cast(X, design_dtype(X.dtype))
-    if not to_score:
-        check_rounding(name, X, rounded, -2, names)
-    return rounded
+    return X
 
 
 def design_dtype(given: DTypeLike) -> np.dtype:

@@ -11,6 +11,7 @@ import numpy as np
 from jaxerm._core.arrays import is_sparse, to_exact_array
 from jaxerm._core.checks import is_traced, namespace
 from jaxerm._core.names import Names, listed, numbered
+from jaxerm._core.tensors import from_tensors
 
 
 class Classes(NamedTuple):
@@ -39,7 +40,7 @@ class Classes(NamedTuple):
 
 def as_labels(y: Any) -> Any:
     """Convert labels to an array of their own type: booleans, integers, floats or text."""
-    if is_traced(y) or is_sparse(y):
+    if is_traced(y := from_tensors(y)) or is_sparse(y):
         return jax.lax.stop_gradient(to_exact_array(y, "y"))
     if np.ma.is_masked(y):
         raise ValueError("y has masked entries. Drop them or fill them in.")

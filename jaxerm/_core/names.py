@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-Names = tuple[Any, ...]
+from jaxerm._core.named import Named, named
+from jaxerm._core.tensors import from_tensors
 
-_LISTED = 8
+Names = tuple[Any, ...]
 
 
 def is_pandas(value: Any) -> bool:
@@ -37,24 +38,35 @@ def unindexed_frame(value: Any) -> Any:
 
 
 def labelled_parts(value: Any) -> list[Any]:
-    """Do as `pandas_parts`, with the frames of other libraries too."""
-    parts = value if isinstance(value, list | tuple) else [value]
-    return [part for part in parts if is_pandas(part) or unindexed_frame(part) is not None]
+    """Do as `pandas_parts`, with the frames of other libraries and the results of maps too."""
+    return [
+        part
+        for part in (value if isinstance(value, list | tuple) else [value])
+        if is_pandas(part)
+        or (isinstance(part, Named) and part.feature_names)
+        or unindexed_frame(part) is not None
+    ]
 
 
 def names_of(value: Any) -> Names | None:
     """Return the names along the last axis of a `Fit`, a frame, a Series or a list of such."""
-    if not (parts := labelled_parts(value)):
-        return getattr(value, "feature_names", None)
-    if (frame := unindexed_frame(parts[0])) is not None:
+    first = next(iter(labelled_parts(value)), value)
+    if is_pandas(first):
+        return tuple(map(plain_name, first.axes[-1].tolist()))
+    if (frame := unindexed_frame(first)) is not None:
         return tuple(frame.columns)
-    return tuple(map(_plain, parts[0].axes[-1].tolist()))
+    return getattr(first, "feature_names", None)
 
 
-def _plain(name: Any) -> Any:
+def index_of(value: Any) -> Any:
+    """Return the pandas index of the rows, which a feature map hands on, or None."""
+    return value.index if is_pandas(value) else getattr(value, "row_index", None)
+
+
+def plain_name(name: Any) -> Any:
     """Keep a name that equals itself and can be stored as JSON, and write any other as text."""
     if isinstance(name, tuple):
-        return tuple(map(_plain, name))
+        return tuple(map(plain_name, name))
     name = name.item() if isinstance(name, np.number) else name
     kept = isinstance(name, str | int) or (isinstance(name, float) and math.isfinite(name))
     return name if kept else str(name)
@@ -65,9 +77,9 @@ def are_positions(names: Names) -> bool:
     return names == tuple(range(len(names)))
 
 
-def listed(names: Sequence[Any]) -> str:
+def listed(names: Sequence[Any], most: int = 8) -> str:
     """Write the first few names."""
-    return ", ".join(map(repr, names[:_LISTED])) + ", ..." * (len(names) > _LISTED)
+    return ", ".join(map(repr, names[:most])) + ", ..." * (len(names) > most)
 
 
 def by_name(
@@ -85,6 +97,8 @@ def by_name(
         return value
     if is_pandas(value):
         return value.take(order, axis=value.ndim - 1)
+    if isinstance(value, Named):
+        return named(value[:, order], wanted, value.row_index)
     if (frame := unindexed_frame(value)) is not None:
         return frame[:, order.tolist()].to_native()
     theta = value.theta[..., order, :] if value.outputs else value.theta[..., order]
@@ -100,7 +114,7 @@ def by_output(value: Any, wanted: Names | None, name: str, owner: str) -> Any:
 def numbered(labels: Any, name: str) -> tuple[np.ndarray, np.ndarray]:
     """Return the distinct labels, sorted, and the place of each label among them."""
     with contextlib.suppress(TypeError, ValueError):
-        values = np.asarray(labels)
+        values = np.asarray(from_tensors(labels))
         # NumPy would write a NaN among text as "nan".
         values = np.asarray(labels, object) if values.dtype.kind == "U" else values
         distinct, index = np.unique(values, return_inverse=True)
@@ -142,15 +156,15 @@ def check_rows(X: Any, by_member: Collection[str] = (), **vectors: Any) -> None:
         name: value
         for name, value in arguments.items()
         if isinstance(value, list | tuple)
-        and any(part.ndim > (name == "X") for part in pandas_parts(value))
+        and any(index_of(part) is not None and part.ndim > (name == "X") for part in value)
     }
     for k in range(min(map(len, lists.values()), default=1)):
         indexes = {}
         for name, value in arguments.items():
-            if name in lists and is_pandas(value[k]):
-                indexes[f"{name}[{k}]"] = value[k].index
-            elif is_pandas(value):
-                indexes[name] = value.axes[-1 if name in by_member else 0]
+            if name in lists and (index := index_of(value[k])) is not None:
+                indexes[f"{name}[{k}]"] = index
+            elif (index := index_of(value)) is not None:
+                indexes[name] = value.axes[-1] if name in by_member and is_pandas(value) else index
         check_indexes("rows", indexes)
 
 
@@ -161,7 +175,7 @@ def check_indexes(paired: str, indexes: Mapping[str, Any]) -> None:
         owner, first = given[0]
         if len(index) != len(first) or index.equals(first):
             continue
-        pairs = enumerate(zip(map(_plain, index), map(_plain, first), strict=True))
+        pairs = enumerate(zip(map(plain_name, index), map(plain_name, first), strict=True))
         for k, (found, wanted) in pairs:
             if found != wanted:
                 raise ValueError(
@@ -172,23 +186,26 @@ def check_indexes(paired: str, indexes: Mapping[str, Any]) -> None:
 
 
 def check_categories(X: Any, name: str = "X") -> None:
-    """Refuse categorical columns, whose codes would be taken for quantities."""
-    coded = {
-        column: None
-        for frame in pandas_parts(X)
-        if frame.ndim == 2
-        for column, dtype in frame.dtypes.items()
-        if dtype.name == "category" and not set(dtype.categories) <= {0, 1}
-    }
-    if coded:
+    """Refuse columns of text or categories, whose digits or codes would be taken for quantities."""
+    others = []
+    for part in labelled_parts(X):
+        if is_pandas(part) and part.ndim == 2:
+            kinds = enumerate(part.dtypes)
+            others += [
+                part.columns[j] for j, k in kinds if k.kind == "O" and _is_coded(part.iloc[:, j])
+            ]
+        elif (frame := unindexed_frame(part)) is not None:
+            schema = frame.schema.items()
+            others += [k for k, kind in schema if not (kind.is_numeric() or kind.is_boolean())]
+    if others:
         raise ValueError(
-            f"{name} has categorical columns, {listed(list(coded))}. Encode them with "
-            "pandas.get_dummies, or convert them with .astype(float) if they are quantities."
+            f"{name} has columns that are not numbers, {listed([*dict.fromkeys(others)])}. One-hot "
+            "encode text and categories with je.features.encode, or cast them to floats if they "
+            "are quantities."
         )
-    for frame in (frame for frame in map(unindexed_frame, labelled_parts(X)) if frame is not None):
-        kinds = frame.schema.items()
-        if others := [k for k, kind in kinds if not (kind.is_numeric() or kind.is_boolean())]:
-            raise ValueError(
-                f"{name} has columns that are not numbers, {listed(others)}. One-hot encode text "
-                "and categories, or cast them to floats if they are quantities."
-            )
+
+
+def _is_coded(column: Any) -> bool:
+    if column.dtype.name == "category":
+        return not set(column.cat.categories) <= {0, 1}
+    return sys.modules["pandas"].api.types.infer_dtype(column) == "string"

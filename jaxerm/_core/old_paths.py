@@ -55,6 +55,12 @@ PATHS = {
         "estimators._cross_validated": "ERMClassifierCV ERMRegressorCV",
         "estimators._regressor": "ERMRegressor",
     },
+    "jaxerm.features": {
+        "features._base": "FeatureMap Chain",
+        "features._encode": "Encode",
+        "features._kernels": "RandomFourier Nystrom",
+        "features._scaling": "Standardize UnitNorm",
+    },
     "jaxerm.io": {"io._read": "Dataset", "io._records": "Record"},
     "jaxerm.losses": {
         "losses._base": "Loss MarginLoss RegressionLoss",

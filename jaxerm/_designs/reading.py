@@ -8,8 +8,10 @@ import jax
 import numpy as np
 
 from jaxerm._core.arrays import cheaper_dense, check_rounding, dense_limit, is_sparse, to_scipy
-from jaxerm._core.checks import as_design, cast, design_dtype
+from jaxerm._core.checks import as_design, cast, design_dtype, sparse_finite
+from jaxerm._core.named import Named
 from jaxerm._core.names import names_of
+from jaxerm._core.tensors import from_tensors
 from jaxerm._designs.compressed import Compressed
 from jaxerm._designs.pieces import Pieces
 from jaxerm._designs.sparse_matrix import Matrix, SparseMatrix
@@ -36,7 +38,7 @@ def sparse(X: Any) -> SparseMatrix:
         return (
             X if X.dtype == (dtype := design_dtype(X.dtype)) else X._map(lambda a: cast(a, dtype))
         )
-    if names_of(X):
+    if names_of(X) and not isinstance(X, Named):
         raise ValueError(
             "A SparseMatrix has no column names, so fits could not match this frame's columns. "
             "Pass X.to_numpy() or X.sparse.to_coo(), with the columns in the order that you need."
@@ -46,7 +48,7 @@ def sparse(X: Any) -> SparseMatrix:
     (n, d), dtype = exact.shape, design_dtype(exact.dtype)
     with np.errstate(over="ignore"):  # An overflow is reported as an infinite entry.
         rows = exact.astype(dtype, copy=False)
-    _check_finite(rows)
+    sparse_finite(rows)
     is_full = 2 * np.bincount(rows.indices, minlength=d) >= n
     places = np.flatnonzero(is_full).astype(np.int32)
     full = rows[:, places].toarray()
@@ -73,7 +75,7 @@ def compressed(X: Any) -> Compressed:
     entries = X.data.astype(dtype if np.can_cast(X.dtype, dtype) else np.float64, copy=False)
     if X.nnz and not max(entries.max(), -entries.min()) <= np.finfo(dtype).max:
         with np.errstate(over="ignore"):
-            _check_finite(X.tocsr().astype(dtype))
+            sparse_finite(X.tocsr().astype(dtype))
     rest = np.empty((X.shape[0], 0), entries.dtype), np.empty(0, np.int32)
     return Compressed(entries, X.indices, X.indptr, *rest, X.shape, dtype, X.format == "csr")
 
@@ -87,8 +89,8 @@ def _refuse_many_lines(X: Any) -> None:
 
 
 def on_host(X: Any) -> Any:
-    """Turn this library's or JAX's sparse matrix into SciPy's, for scikit-learn; leave all else."""
-    if not isinstance(X, SparseMatrix):
+    """Turn tensors and sparse matrices into NumPy's or SciPy's, for scikit-learn."""
+    if not isinstance(X := from_tensors(X), SparseMatrix):
         return to_scipy(X, "X") if is_sparse(X) and not hasattr(X, "tocsr") else X
     from scipy.sparse import coo_array
 
@@ -99,16 +101,6 @@ def on_host(X: Any) -> Any:
     rows = np.append(lines[real.nonzero()[0]], block.row)
     columns = np.append(pieces.indices[real], places[block.col])
     return coo_array((np.append(pieces.values[real], block.data), (rows, columns)), X.shape).tocsr()
-
-
-def _check_finite(rows: Any) -> None:
-    if not (finite := np.isfinite(rows.data)).all():
-        first = np.argmin(finite)
-        row, column = np.searchsorted(rows.indptr, first, "right") - 1, rows.indices[first]
-        raise ValueError(
-            f"X must be finite (drop or fill in such entries), but X[{row}, {column}] is "
-            f"{rows.data[first]}."
-        )
 
 
 def as_matrix(
@@ -125,7 +117,7 @@ def as_matrix(
     It also counts as cheaper if it has at most `longest_side` rows or columns. `keep` makes the
     sparse form from a SciPy matrix.
     """
-    if isinstance(X, SparseMatrix):
+    if isinstance(X := from_tensors(X), SparseMatrix):
         return sparse(X)
     if isinstance(X, list | tuple) and any(map(is_sparse, X)):
         raise ValueError("A sparse X must be one matrix, which all members of a batch share.")

@@ -12,7 +12,7 @@ import jaxerm as je
 from jaxerm._core.arrays import is_sparse
 from jaxerm._core.result import format_table
 from jaxerm.certify._overlap import copied, row_keys
-from jaxerm.cli import _repeats, _scaling
+from jaxerm.cli import _matrices, _repeats
 from jaxerm.cli._folder import Folder
 from jaxerm.cli._inputs import describe, read_inputs
 from jaxerm.plots import COLORS, legend
@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> None:
     share = 0.0 if test else args.holdout or _HOLDOUT
     settings |= {"delta": args.delta, "lam": args.lam, "prior_share": args.prior_share}
     settings |= {"sparse": True} if is_sparse(data.X) else {}
-    raw = _scaling.stacked([part.X for part in (data, test) if part], 0)
+    raw = _matrices.stacked([part.X for part in (data, test) if part], 0)
     y = np.concatenate([part.y for part in (data, test) if part]).astype(args.dtype)
     keys = row_keys(_repeats.without_counters(raw, len(data.y)) + 0)  # Adding 0 makes -0.0 0.0.
     if test and (found := copied(keys[: len(data.y)], keys[len(data.y) :])):
@@ -51,16 +51,17 @@ def run(args: argparse.Namespace) -> None:
     left_out = np.setdiff1d(np.arange(len(y)), counted)
     folder = Folder(args, settings | {"holdout": share})
     prior_rows, bound_rows, held_rows = _split(args, counted, len(data.y), share, len(left_out))
-    mean, scale = _scaling.moments(raw[prior_rows])
-    X = _scaling.with_constant(_scaling.scaled(raw, mean, scale)).astype(args.dtype)
-    X = _scaling.unit_rows(X) if is_sparse(X) else np.asarray(je.features.unit_norm()(X))
+    scaling = je.features.standardize(raw[prior_rows])
+    mean, scale = scaling.mean, scaling.scale
+    X = _matrices.with_constant(_matrices.on_host(scaling(raw))).astype(args.dtype)
+    X = _matrices.on_host(je.features.unit_norm()(X))
 
     with folder.claim(args.overwrite):
         print(
             f"Split at random: {len(prior_rows):,} rows choose the scaling, λ and the PAC-Bayes "
             f"prior; {len(bound_rows):,} more are trained on too, and\ncarry the margin and "
             f"PAC-Bayes bounds; {len(held_rows):,} are held out.\n"
-            f"Scaling: {_scaling.wording(X)}, a constant 1 added, each row scaled to norm 1."
+            f"Scaling: {_matrices.wording(X)}, a constant 1 added, each row scaled to norm 1."
         )
         lam, prior = _fit_prior(args, X[prior_rows], y[prior_rows], loss)
         trained = np.concatenate([prior_rows, bound_rows])

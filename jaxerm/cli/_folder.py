@@ -7,11 +7,11 @@ import json
 import os
 import re
 import stat
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import filelock
 import jax
 from matplotlib.figure import Figure
 from tqdm import tqdm
@@ -95,7 +95,7 @@ class Folder:
         self.path.mkdir(parents=True, exist_ok=True)
         if not os.access(self.path, os.W_OK):
             raise ValueError(f"{self.path} is not writable. Name another folder with --out.")
-        _lock(self.path, stack)
+        stack.enter_context(_locked(self.path))
         final, parts = self.path / "results.json", _files.parts_in(self.path)
         records = {path: _try_to_restore(path) for path in [final, *parts]}
         old, drafts = self._old_outputs(records), _files.drafts_in(self.path)
@@ -185,17 +185,17 @@ def _is_from_here(record: io.Record) -> bool:
     return record.versions == versions() and record.device["platform"] == machine_of().platform
 
 
-def _lock(folder: Path, stack: contextlib.ExitStack) -> None:
-    """Take a lock that the system releases however the process ends, where it has such locks."""
-    if sys.platform == "win32":
-        return
-    import fcntl
-
-    handle = os.open(folder, os.O_RDONLY)
-    stack.callback(os.close, handle)
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Hold a lock that the system releases however the process ends."""
+    path = folder / ".jaxerm.lock"
     try:
-        fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
+        lock = filelock.FileLock(path).acquire(timeout=0)
+    except filelock.Timeout:
         raise ValueError(f"Another run is using {folder}. Wait for it, or set --out.") from None
-    except OSError:  # Some network file systems have no locks; each part still names its settings.
-        pass
+    with lock:
+        try:
+            yield
+        finally:  # filelock discards a lock on a deleted file, and on Windows deletes it itself.
+            with contextlib.suppress(OSError):
+                path.unlink()

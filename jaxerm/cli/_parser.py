@@ -16,11 +16,11 @@ REGRESSION_LOSSES = (
 )
 READING = (
     *("target", "positive", "drop", "categorical", "missing", "header", "row_names"),
-    *("skip", "delimiter", "decimal", "encoding", "zero_based", "sparse", "limit"),
+    *("skip", "delimiter", "decimal", "encoding", "sheet", "zero_based", "sparse", "limit"),
 )
 """The options that go to `jaxerm.io.read` under the same name."""
 
-_DATA = "a LIBSVM, CSV, TSV or NPZ file, compressed or not"
+_DATA = "a CSV, Parquet, Excel, ARFF, LIBSVM or NPZ file, compressed or not"
 
 
 def _number(kind: type, holds: Callable[[Any], bool], wanted: str) -> Callable[[str], Any]:
@@ -183,7 +183,8 @@ def _add_reading(add: Callable[..., Any]) -> None:
     add("--skip", type=_whole(0), metavar="N", help="lines to pass over at the top")
     add("--delimiter", type=_delimiter, metavar="CHAR", help="a character, or `tab` or `space`")
     add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark: . or ,")
-    add("--encoding", metavar="NAME", help="the text encoding")
+    add("--encoding", metavar="NAME", help="the text encoding, if not Unicode or Windows-1252")
+    add("--sheet", metavar="NAME", help="the sheet of a workbook, or its number from 1")
     add("--zero-based", action=either, help="whether LIBSVM indices start at 0")
     add("--limit", type=_POSITIVE, metavar="BYTES", help="on the data's size (default: 2 GiB)")
 

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +10,13 @@ from scipy.special import expit, softmax
 
 from jaxerm import io
 from jaxerm._core.caller import warn
-from jaxerm.cli import _files, _scaling
+from jaxerm._core.names import listed
+from jaxerm.cli import _files
 from jaxerm.cli._inputs import log_exposure, parse_loss, reading_options
-from jaxerm.io._cells import to_number
-from jaxerm.io._like import Model, read_like
-from jaxerm.io._options import listing
-from jaxerm.io._spelling import match
+from jaxerm.cli._matrices import on_host
+from jaxerm.features import Standardize
+from jaxerm.io._cells import match, to_number
+from jaxerm.io._like import read_like
 from jaxerm.losses import Loss
 
 
@@ -33,8 +33,9 @@ def run(args: argparse.Namespace) -> None:
     loss, classes = parse_loss(record.settings["loss"])[0], about["classes"]
     exposure = record.settings.get("exposure")
     options = reading_options(args, aside=[exposure] if exposure else [])
-    rows, copied = read_like(args.data, Model.of(results), options, args.keep)
-    print(f"Read {args.data}: {len(rows.labels):,} rows.", *rows.notes, sep="\n  ")
+    notes: list[str] = []
+    rows, copied = read_like(args.data, results, options, args.keep, notes)
+    print(f"Read {args.data}: {len(rows.labels):,} rows.", *notes, sep="\n  ")
 
     scores = rows.X @ results["coefficients"] + results["intercept"]
     if exposure:
@@ -47,7 +48,7 @@ def run(args: argparse.Namespace) -> None:
             "certify again for those."
         )
     elif command == "certify":
-        standardized = _scaling.scaled(rows.X, *map(results["standardized"].get, ("mean", "scale")))
+        standardized = on_host(Standardize(**results["standardized"])(rows.X))
         scores /= np.sqrt((standardized * standardized).sum(1) + 1)
     if not np.isfinite(scores).all():
         raise ValueError(
@@ -62,7 +63,11 @@ def run(args: argparse.Namespace) -> None:
         columns["label"] = labels
         print(
             _assessment(
-                rows.labels[known], columns["prediction"][known], scores[known], loss, classes
+                np.asarray(rows.labels)[known],
+                columns["prediction"][known],
+                scores[known],
+                loss,
+                classes,
             )
         )
     if clash := [name for name in [*args.keep, *list(copied)[1:]] if name in [*columns, "row"]]:
@@ -124,11 +129,9 @@ def _assessment(labels: Any, predictions: Any, scores: Any, loss: Loss, classes:
     sides = {_canonical(word): name for name in classes for word in name.split(" or ")}
     sides |= {_canonical(name): name for name in classes}
     rest = "the others" if list(classes).count("the others") == 1 else None
-    found = {
-        w: sides[known] if known else rest for w, known in match(Counter(words), sides).items()
-    }
+    found = {w: sides[known] if known else rest for w, known in match(set(words), sides).items()}
     if unseen := sorted(word for word, side in found.items() if side is None):
-        return f"{start} no error rate, since the run has no class {listing(unseen)}."
+        return f"{start} no error rate, since the run has no class {listed(unseen)}."
     return (
         f"{start} error {np.mean(np.array([found[w] for w in words], object) != predictions):.4g}."
     )

@@ -19,7 +19,7 @@ from jaxerm._core.result import format_table
 from jaxerm._studies import measure, read_setting, with_theory
 from jaxerm.cli._folder import Folder
 from jaxerm.cli._inputs import describe, read_inputs
-from jaxerm.cli._scaling import standardized, with_constant, wording
+from jaxerm.cli._matrices import on_host, with_constant, wording
 
 _SIZES = [2**k for k in range(4, 11)]
 _FEWEST_SIZES = 4
@@ -103,12 +103,16 @@ def _sizes_for(d: int) -> list[int]:
 
 def _scale(data: je.io.Dataset, loss: je.losses.Loss) -> tuple[Any, np.ndarray, str]:
     """Scale to R = 1. The rows are the population, so their moments are not estimates."""
-    X = with_constant(standardized(data.X))
+    X = with_constant(_standardized(data.X))
     length = math.sqrt((X * X).sum(1).mean())
     words = f"{wording(X)}, a constant 1 added, all divided by {length:.4g} so that R = 1"
     if data.classes is None and loss.link != "log":
-        return X / length, standardized(data.y[:, None])[:, 0], f"{words}; labels standardised"
+        return X / length, _standardized(data.y[:, None])[:, 0], f"{words}; labels standardised"
     return X / length, data.y, words
+
+
+def _standardized(X: Any) -> Any:
+    return on_host(je.features.standardize(X)(X))
 
 
 def _join(parts: Sequence[je.Study]) -> je.Study:

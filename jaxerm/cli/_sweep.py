@@ -1,6 +1,7 @@
 """`jaxerm sweep`: a cross-validated regularisation path."""
 
 import argparse
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,11 @@ from matplotlib.figure import Figure
 
 import jaxerm as je
 from jaxerm._core.arrays import is_sparse
+from jaxerm._core.names import listed
 from jaxerm._core.result import format_table
 from jaxerm.cli._folder import Folder
 from jaxerm.cli._inputs import describe, log_exposure, read_inputs
-from jaxerm.cli._scaling import moments, scaled
-from jaxerm.io._options import listing
+from jaxerm.cli._matrices import on_host
 
 _PENALTIES: dict[str, Any] = {
     "l2": je.L2Penalty,
@@ -55,10 +56,11 @@ def run(args: argparse.Namespace) -> None:
     ends = sorted(args.range) if args.range else None
     settings |= {"penalty": args.penalty, "folds": args.folds, "count": args.count, "range": ends}
     folder = Folder(args, settings | aside)
-    mean, scale = moments(data.X)
+    scaling = je.features.standardize(data.X)
+    mean, scale = scaling.mean, scaling.scale
     is_residual = isinstance(loss, je.losses.RegressionLoss)
     offset = float(np.median(data.y)) if is_residual else 0.0  # The intercept absorbs it.
-    X, y = scaled(data.X, mean, scale).astype(args.dtype), (data.y - offset).astype(args.dtype)
+    X, y = on_host(scaling(data.X)).astype(args.dtype), (data.y - offset).astype(args.dtype)
     with folder.claim(args.overwrite):
         print(
             f"Fitting the {settings['loss']} loss in {args.dtype}, with an intercept and the "
@@ -70,7 +72,7 @@ def run(args: argparse.Namespace) -> None:
         low, high = ends or _default_ends(X, y, loss, args.penalty, groups, model)
         strengths = np.geomspace(high, low, args.count).astype(args.dtype)
         penalty = _PENALTIES[args.penalty](strengths, *groups)
-        options = {**model, "memory": args.memory, "progress": True}
+        options = {**model, "memory": args.memory, "progress": sys.stderr.isatty()}
         if is_sparse(X) and args.penalty != "l2":
             options["tol"] = _SPARSE_TOL
         key = jax.random.key(args.seed)
@@ -98,7 +100,7 @@ def run(args: argparse.Namespace) -> None:
         _print_coefficients(coefficients, data)
         about = describe(data, data.X)
         for name, levels in about.get("untrained", {}).items():
-            print(f"\nNo training row has {listing(levels)} in {name!r}, so predict refuses that.")
+            print(f"\nNo training row has {listed(levels)} in {name!r}, so predict refuses that.")
         results = {
             "data": about,
             "lam": float(strengths[best]),

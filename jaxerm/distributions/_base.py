@@ -18,6 +18,7 @@ from jaxerm._core.module import Module, Requirement
 from jaxerm._core.names import by_name, names_of
 from jaxerm._core.nan_derivative import nan_unless, total
 from jaxerm._core.predictors import has_classes, labels_for, read_predictor
+from jaxerm._core.tensors import from_tensors
 from jaxerm._designs import SparseMatrix
 from jaxerm._fitting import Status, check_scale
 from jaxerm._runtime.chunks import map_members
@@ -275,7 +276,7 @@ class Distribution(Module):
                 if isinstance(value, SparseMatrix):
                     continue
                 arrays[field.name] = array = to_array(value, field.name)
-                if jnp.issubdtype(getattr(value, "dtype", np.int32), jnp.floating):
+                if jnp.issubdtype(getattr(from_tensors(value), "dtype", np.int32), jnp.floating):
                     typed.append(array)
         dtype = self._common_dtype(typed)
         ready = self.replace(**{name: cast(array, dtype) for name, array in arrays.items()})

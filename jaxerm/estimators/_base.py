@@ -26,6 +26,7 @@ from jaxerm._core.names import (
     listed,
     names_of,
 )
+from jaxerm._core.tensors import from_tensors
 from jaxerm._designs.reading import on_host
 from jaxerm._fitting import Batch, Fit, FitOptions, read_call
 from jaxerm._fitting.targets import rounded_targets
@@ -131,9 +132,9 @@ class LinearModel(BaseEstimator):
         is_whole = isinstance(self.fit_intercept, Integral | np.bool_)
         if not is_whole or self.fit_intercept not in (0, 1):
             raise ValueError(f"fit_intercept must be True or False, not {self.fit_intercept!r}.")
-        design, targets = validate_data(self, on_host(X), y, **options, **_INPUT)
-        check_rows(X, y=y, sample_weight=sample_weight)
         check_categories(X)
+        design, targets = validate_data(self, on_host(X), from_tensors(y), **options, **_INPUT)
+        check_rows(X, y=y, sample_weight=sample_weight)
         self._names = names_of(X)
         return design, targets, _sample_weights(sample_weight, len(targets))
 
@@ -239,6 +240,7 @@ class LinearModel(BaseEstimator):
 
     def _scores(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
+        check_categories(X)
         if not hasattr(self, "feature_names_in_"):
             X = by_name(X, self._names, "X", "the model")
         return (
@@ -252,7 +254,7 @@ def _fields(part: Any) -> list[str]:
 
 
 def _sample_weights(weights: Any, size: int) -> np.ndarray:
-    weights = np.asarray(1.0 if weights is None else weights, np.float64)
+    weights = np.asarray(1.0 if weights is None else from_tensors(weights), np.float64)
     if weights.shape not in ((), (size,)):
         raise ValueError(f"sample_weight must have shape ({size},), but has shape {weights.shape}.")
     if not weights.any():

@@ -12,6 +12,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from jaxerm import losses
 from jaxerm._core.checks import require, weight_requirements
 from jaxerm._core.names import check_rows, is_pandas, listed
+from jaxerm._core.tensors import from_tensors
 from jaxerm.estimators._base import LinearModel, Sample
 from jaxerm.regularizers import Regularizer
 
@@ -111,7 +112,7 @@ class ERMClassifier(ClassifierMixin, LinearModel):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the weighted share of the rows that are predicted rightly."""
         check_rows(X, y=y, sample_weight=sample_weight)
-        return super().score(X, y, sample_weight)
+        return super().score(X, from_tensors(y), from_tensors(sample_weight))
 
     def _has_probabilities(self) -> bool:
         kinds = losses.Logistic, losses.Softmax

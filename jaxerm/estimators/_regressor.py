@@ -9,6 +9,7 @@ from sklearn.utils.validation import check_array, column_or_1d
 from jaxerm import losses
 from jaxerm._core.checks import require
 from jaxerm._core.names import check_rows, is_pandas, names_of
+from jaxerm._core.tensors import from_tensors
 from jaxerm.estimators._base import PENALTIES, LinearModel, Sample
 from jaxerm.regularizers import Regularizer
 
@@ -80,4 +81,4 @@ class ERMRegressor(RegressorMixin, LinearModel):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return R², the weighted share of the variance of y that is explained."""
         check_rows(X, y=y, sample_weight=sample_weight)
-        return super().score(X, y, sample_weight)
+        return super().score(X, from_tensors(y), from_tensors(sample_weight))

@@ -1,153 +1,171 @@
-"""What a column of a table means: numbers, categories or the names of the rows."""
+"""What the cells of a column mean: numbers or categories."""
 
+import collections
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.sparse import coo_array, hstack
+import pandas as pd
 
-from jaxerm.io import _cells, _spelling
-from jaxerm.io._options import Options, listing
+from jaxerm._core.names import listed
+from jaxerm.io import _cells
+from jaxerm.io._cells import AMOUNT, DATE, MEASURE, as_text, clean, key, to_number
+from jaxerm.io._frames import Table
+from jaxerm.io._options import Options
 
-_IDENTIFIER = re.compile(
-    r"|#|no|nr|(.*[ ._-])?id|idx|index|rows?([ ._]?(names?|number))?|names?|unnamed: 0"
-    r"|(sample|obs|observation|case|record|subject|patient|serial)([ ._]?(no|number))?"
-)
-_CAMEL_CASE_ID = re.compile(r".*[a-z]I[dD]")
-_NAMES_AN_IDENTIFIER = re.compile(r"(?i:(?<![a-z])(u?id|ident|key|serial|n[or]\b|idx|index))|I[dD]")
-_MANY_CATEGORIES = 12
-_LARGEST_EXACT = 2**53
+MANY_CATEGORIES = 12
+_TOTAL = re.compile(r"((grand |sub)?totals?|sum|mean|average):?")
 
 
-class Column(NamedTuple):
-    """The cells of a column. Each is a number, or else NaN and an index into `words`."""
+class Cells(NamedTuple):
+    """The columns of one or more files by their index, stacked, as their parsers gave them."""
 
-    name: str
-    values: np.ndarray
-    rows: np.ndarray
-    """The rows that hold words."""
-    codes: np.ndarray
-    words: list[str]
+    columns: dict[int, Any]
+    decimal: str
+    files: np.ndarray
     place: Callable[[int], str]
 
-    def where(self, row: Any) -> str:
-        return f"{self.place(int(row))}, column {self.name!r}"
 
-    def counts(self) -> dict[str, int]:
-        """Count each word, leaving out those that mark a missing value."""
-        gaps = _cells.missing_among(self.words)
-        counts = zip(self.words, np.bincount(self.codes).tolist(), strict=True)
-        return {word: count for word, count in counts if word not in gaps}
+def read_cells(
+    tables: Sequence[Table],
+    names: list[str],
+    numeric: list[int],
+    texts: list[int],
+    options: Options,
+) -> Cells:
+    """Read the files, leaving `texts` as written. The `numeric` columns settle the decimal mark."""
+    likely = any(t.comma_likely for t in tables) or bool(options.run and options.run.decimal == ",")
+    first = (row.cells[t.places[j]] for t in tables for row in t.sample for j in numeric)
+    decimal = options.decimal or _cells.decimal_mark(first, likely)
+    frames = [t.read({t.places[j] for j in texts}, decimal)[t.places] for t in tables]
+    lines, sources = [frame.index for frame in frames], [table.file for table in tables]
+    files = np.repeat(np.arange(len(tables), dtype=np.int32), [*map(len, lines)])
 
-    def spelt(self, spellings: Mapping[str, Any]) -> np.ndarray:
-        """Return the cells of a column of words, in other spellings or as None."""
-        return np.array([spellings.get(word) for word in self.words], object)[self.codes]
+    def place(row: int) -> str:
+        file, line = sources[files[row]], lines[files[row]][row - files.searchsorted(files[row])]
+        return f"{file.name}, {'line' if file.form == 'text' else 'row'} {line}"
+
+    for file, frame in zip(sources, frames, strict=True):
+        if not len(frame):
+            raise ValueError(f"{file.name} has no rows of data.")
+        firsts = frame.iloc[:, 0]
+        if _TOTAL.fullmatch(key(as_text(last := firsts.iloc[-1]))) and (firsts == last).sum() == 1:
+            row = f"{file.name}, line {frame.index[-1]}"
+            raise ValueError(f"{row}: {last!r} seems to sum up the other rows. Remove that row.")
+    frame = pd.concat([f.set_axis(range(len(names)), axis=1) for f in frames], ignore_index=True)
+    columns = dict(frame.items())
+    if decimal is None:
+        words = {j: columns[j].unique() for j in numeric if columns[j].dtype.kind == "O"}
+        found = [(j, s) for j in words for s in words[j] if isinstance(s, str)]
+        decimal = _cells.decimal_mark((clean(s) for _, s in found), likely)
+        for j, s in () if decimal else found:
+            if abs((point := to_number(clean(s))) - (comma := to_number(clean(s), ","))) > 0:
+                raise ValueError(
+                    f"{place((columns[j] == s).argmax())}, column {names[j]!r}: {s!r} may be "
+                    f"{point:g} or {comma:g}. Name the decimal mark with "
+                    f"{options.spell('decimal', '.')} or {options.spell('decimal', ',')}"
+                )
+    return Cells(columns, decimal or ".", files, place)
 
 
-def names_rows(column: Column, files: np.ndarray, j: int, heading: str | None) -> bool:
-    """Tell whether a column only identifies rows, and so would leak a label that they sort by."""
-    is_called_so = heading is not None and bool(
-        _IDENTIFIER.fullmatch(_cells.key(heading)) or _CAMEL_CASE_ID.fullmatch(heading)
+def interpreted(
+    cells: Any, decimal: str | None = ".", notes: Any = None, merge: bool = True
+) -> Any:
+    """Return floats if all cells are numbers or missing, and else a pandas Categorical.
+
+    With no `decimal` mark, no cell is a number. `notes` gains the spellings that were merged.
+    """
+    if cells.dtype.kind in "iuf" and decimal:
+        dtype = np.float32 if cells.dtype in (np.float16, np.float32) else np.float64
+        return cells.to_numpy(dtype, na_value=np.nan) if isinstance(cells, pd.Series) else cells
+    codes, found = pd.factorize(cells)
+    found = found.tolist()
+    words = [clean(as_text(cell)) for cell in found]
+    gaps = _cells.MISSING - {"-"} if "+" in words else _cells.MISSING  # Beside "+", it is a class.
+    numbers = np.full(len(found) + 1, np.nan)  # The last is for the code -1 of a missing cell.
+    for k, (cell, word) in enumerate(zip(found, words, strict=True) if decimal else ()):
+        numbers[k] = to_number(word, str(decimal) if isinstance(cell, str) else ".")
+        if np.isnan(numbers[k]) and key(word) not in gaps:
+            break
+    else:
+        if decimal:
+            return numbers[codes]
+    counts: collections.Counter[str] = collections.Counter()
+    for word, count in zip(words, np.bincount(codes[codes >= 0]).tolist(), strict=True):
+        counts.update({} if key(word) in gaps else {word: count})
+    spellings = _cells.unify(counts) if merge else {word: word for word in counts}
+    cases: dict[str, dict[str, str]] = collections.defaultdict(dict)
+    for word in sorted(counts) if notes else ():
+        cases[key(word)][word.removesuffix(".")] = spellings[word]
+    for same in [same for same in cases.values() if len(same) > 1][:3]:
+        meaning = "one word" if len(set(same.values())) == 1 else "different codes"
+        notes(f"{listed([*same])} were read as {meaning}.")
+    return categorical(codes, [*map(spellings.get, words)])
+
+
+def as_written(cells: Any) -> pd.Categorical:
+    """Make each cell a category, numbers and marks of missing values included."""
+    codes, found = pd.factorize(cells, use_na_sentinel=False)
+    return categorical(codes, ["" if pd.isna(cell) else clean(as_text(cell)) for cell in found])
+
+
+def categorical(codes: np.ndarray, words: Sequence[str | None]) -> pd.Categorical:
+    """Give each row its word, where words may repeat. None and the code -1 are missing."""
+    levels = sorted({word for word in words if word is not None}, key=lambda s: (key(s), s))
+    index: dict[Any, int] = {level: k for k, level in enumerate(levels)}
+    places = np.array([*(index.get(word, -1) for word in words), -1], np.int32)
+    return pd.Categorical.from_codes(places[codes], pd.Index(levels, object))
+
+
+def fault(column: Any, decimal: str, declared: bool = False) -> tuple[int, str] | None:
+    """Say in which row, and why, a column of words is not one of categories."""
+    levels, counts = list(column.categories), np.bincount(column.codes[column.codes >= 0])
+    is_number = np.array([not np.isnan(to_number(level, decimal)) for level in levels], bool)
+    words = [level for level, number in zip(levels, is_number, strict=True) if not number]
+    amounts = sum(
+        bool(_cells.is_number(s) or AMOUNT.fullmatch(s) or DATE.fullmatch(s)) for s in words
     )
-    if j > 0 and not (heading and is_called_so):
-        return False
-    values, exact = column.values, np.abs(column.values) < _LARGEST_EXACT
-    for own, cells in [(files[exact], values[exact]), (files[column.rows], column.codes)]:
-        if len(np.unique(own + 1j * cells)) < len(cells):
-            return False
-    if len(column.rows) == len(values):
-        first = _cells.clean(column.words[column.codes[0]])
-        is_quantity = _cells.is_quantity(first, dates=False) or _cells.MEASURE.fullmatch(first)
-        return is_called_so or (len(values) > 5 and not is_quantity)
-    if is_called_so:
-        return bool((np.floor(values) == values).all())
-    return heading is None and counts_rows(values[files == 0])
-
-
-def counts_rows(values: np.ndarray) -> bool:
-    """Tell whether numbers run 0, 1, 2, ... or 1, 2, 3, ..., for too long to be chance."""
-    return len(values) > 5 and values[0] in (0, 1) and bool((np.diff(values) == 1).all())
-
-
-def may_name_rows(column: Column) -> bool:
-    """Tell whether a column counts the rows, or has many whole numbers under an id's name."""
-    values, name = column.values, column.name
-    if not (_NAMES_AN_IDENTIFIER.search(name) or _IDENTIFIER.fullmatch(_cells.key(name))):
-        return counts_rows(values)
-    whole = values[np.floor(values) == values]
-    return len(whole) == len(values) - len(column.rows) and 2 * len(np.unique(whole)) > len(values)
-
-
-def fault(column: Column, decimal: str, categories: bool = True) -> str | None:
-    """Say why a column is neither numbers nor, if they are allowed, categories."""
-    if not (counts := column.counts()):
+    measures = sum(bool(MEASURE.fullmatch(word)) for word in words)
+    odd, mark = ~is_number, f"number with the decimal mark {decimal!r}"
+    if not declared and (
+        2 * amounts > len(words) or measures > max(MANY_CATEGORIES, len(words) / 2)
+    ):
+        reason = f"looks like a quantity or a date, not a plain {mark}"
+    elif not declared and 0 < counts[is_number].sum() < counts[odd].sum():
+        odd, reason = is_number, f"is a number, unlike {words[0]!r} in that column"
+    elif not declared and is_number.any():
+        reason = f"is not a {mark}, unlike others in that column"
+    elif len(levels) > max(MANY_CATEGORIES, len(column) / 2):
+        odd, reason = counts > 0, f"is one of {len(levels)} texts, too many to be categories"
+    else:
         return None
-    code = next(i for i in column.codes if column.words[i] in counts)
-    row, word, numbers = column.rows[column.codes == code][0], column.words[code], column.values
-    numbers, levels = np.flatnonzero(~np.isnan(numbers)), set(_spelling.unify(counts).values())
-    measures = sum(bool(_cells.MEASURE.fullmatch(level)) for level in levels)
-    amounts = 2 * sum(map(_cells.is_quantity, levels)) > len(levels)
-    mark = f"number with the decimal mark {decimal!r}"
-    if amounts or measures > max(_MANY_CATEGORIES, len(levels) / 2):
-        return f"{column.where(row)}: {word!r} looks like a quantity or a date, not a plain {mark}."
-    if 0 < len(numbers) < sum(counts.values()):
-        number = f"{column.values[numbers[0]]:.15g}"
-        return f"{column.where(numbers[0])}: {number} is a number, unlike {word!r} in that column."
-    if len(numbers) or not categories:
-        return f"{column.where(row)}: {word!r} is not a {mark}, unlike others in that column."
-    if len(levels) > max(_MANY_CATEGORIES, len(column.values) / 2):
-        return (
-            f"{column.where(row)}: {word!r} is one of {len(levels)} different texts in "
-            f"{len(column.values)} rows, too many to be categories."
-        )
-    return None
+    row = int(np.append(odd, False)[column.codes].argmax())
+    return row, f"{column[row]!r} {reason}."
 
 
-def refuse(faults: Mapping[str, str | None], options: Options, remedy: str = "") -> None:
+def refuse(faults: Mapping[str, Any], cells: Cells, options: Options) -> None:
     """Raise one error for all columns that have a fault."""
     if names := [name for name, found in faults.items() if found]:
-        drop, categorical = (options.spell(option, names) for option in ("drop", "categorical"))
-        remedy = remedy or f"pass {drop}, or {categorical} if these are categories"
+        drop, coded = (options.spell(option, names) for option in ("drop", "categorical"))
+        remedy = f"; or pass {drop}, or {coded} if these are categories" * (options.run is None)
+        found = (f"{cells.place(faults[n][0])}, column {n!r}: {faults[n][1]}" for n in names[:8])
         raise ValueError(
-            f"{' '.join(str(faults[name]) for name in names[:8])} Mend {listing(names, 100)}, with "
-            f"any currency sign or unit taken off and {options.spell('decimal')} set; or {remedy}."
+            f"{' '.join(found)} Mend {listed(names, 100)}, with any currency sign or unit taken "
+            f"off and {options.spell('decimal')} set{remedy}."
         )
 
 
-def encode(
-    source: str,
-    columns: Sequence[tuple[Column, np.ndarray | None, list[str] | None]],
-    options: Options,
-) -> tuple[Any, list[str]]:
-    """Put columns side by side: as numbers, or as their cells, one-hot in the given levels."""
-    features = [
-        feature
-        for column, _, levels in columns
-        for feature in ([column.name] if levels is None else [f"{column.name}={s}" for s in levels])
-    ]
-    size = len(columns[0][0].values) if columns else 0
-    nonzeros = sum(np.count_nonzero(column.values) for column, _, _ in columns)
-    sparse = options.stays_sparse(source, (size, len(features)), int(nonzeros))
-    X, blocks, j = np.zeros((size, len(features) * (not sparse))), [], 0
-    for column, cells, levels in columns:
-        rows, places, values = _entries(column, cells, levels)
-        width = 1 if levels is None else len(levels)
-        if sparse:
-            blocks.append(coo_array((values, (rows, places)), (size, width)))
-        else:
-            X[rows, j + places] = values
-        j += width
-    return hstack(blocks, format="csr") if sparse and blocks else X, features
+def design(columns: Collection[Any], names: list[str], source: str, options: Options) -> Any:
+    """Return X and its features' names, by `je.features.encode`'s map. NaN marks a missing cell."""
+    from jaxerm.features import Encode
 
-
-def _entries(column: Column, cells: Any, levels: list[str] | None) -> tuple[np.ndarray, ...]:
-    """List the rows, places and values of nonzeros. A missing category is a NaN in the first."""
-    if levels is None:
-        rows = np.flatnonzero(column.values.view(np.int64)).astype(np.int32)
-        return rows, 0 * rows, column.values[rows]
-    index: dict[Any, int] = {level: k for k, level in enumerate(levels)}
-    codes = np.array([index.get(cell, -1) for cell in cells], np.int32)
-    missing = np.equal(cells, np.array(None))
-    rows = np.flatnonzero((codes >= 0) | (missing & bool(levels))).astype(np.int32)
-    return rows, np.maximum(codes[rows], 0), np.where(missing[rows], np.nan, 1)
+    levels = tuple(None if c.dtype.kind == "f" else tuple(c.categories) for c in columns)
+    encoding = Encode(tuple(range(len(names))), levels, "if_binary")
+    features = list(encoding.replace(feature_names=names).output_names)
+    frame = pd.DataFrame(dict(enumerate(columns)), copy=False)
+    nonzeros = sum(
+        np.count_nonzero(c) for c in columns if c.dtype.kind == "f" and options.sparse is not False
+    )
+    sparse = options.stays_sparse(source, (len(frame), len(features)), int(nonzeros))
+    return encoding.replace(sparse=sparse)._design(frame, options.limit), features

@@ -8,32 +8,33 @@ from typing import Any
 
 import numpy as np
 
-from jaxerm.io._cells import clean, is_number
+from jaxerm.io._cells import DATE, clean, is_number
 from jaxerm.io._open import File
-from jaxerm.io._options import Options, Parsed, Schema, find_columns
+from jaxerm.io._options import Options, Parsed, Schema
 
-_ROW = re.compile(r"([^\s,;]+|\d+(,\d+)+)(\s+(qid|-?\d+):[^\s;]*)+")
+_ROW = re.compile(r"([^\s,;]+|\d+(,\d+)+)(\s+(qid|-?\d+):[^\s,;:|]*(,\d+)?)+")
+_FLOAT = re.compile(r"(?ai)[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf(inity)?|nan)")
 _LARGEST_INDEX = 2**31 - 2
 _EXAMINED_LINES = 10_000
 
 
 def _content(line: str) -> str:
-    return line.partition("#")[0].strip()
+    return "" if line.startswith("```") else line.partition("#")[0].strip().strip("\x1a")
 
 
 def recognises(file: File) -> bool:
     """Tell whether most of the first lines that have several words are rows of this format."""
-    lines = itertools.islice(map(_content, file.lines()), _EXAMINED_LINES)
+    lines = (_content(line) for _, line in itertools.islice(file.lines(), _EXAMINED_LINES))
     rows = list(itertools.islice((line for line in lines if len(line.split()) > 1), 20))
-    matches = sum(bool(_ROW.fullmatch(row)) or row.count(":") == row.count(" ") > 3 for row in rows)
-    return 2 * matches >= len(rows) > 0
+    matches = sum(bool(_ROW.fullmatch(row) and not DATE.fullmatch(row.split()[0])) for row in rows)
+    return 2 * matches >= len(rows) > 0 and file.options.delimiter is None
 
 
 def _rows(files: Sequence[File], labelled: bool) -> Iterator[tuple[int, int, str, str]]:
     """Yield each row's file, line, label and pairs. Unless `labelled`, a label may be absent."""
     for index, file in enumerate(files):
-        for number, content in enumerate(map(_content, file.lines()), 1):
-            label, pairs = [*content.split(None, 1), "", ""][:2]
+        for number, line in file.lines():
+            label, pairs = [*(content := _content(line)).split(None, 1), "", ""][:2]
             if ":" in label and not labelled:
                 yield index, number, "", content
             elif ":" in label or "," in label or (label and not (pairs or is_number(clean(label)))):
@@ -45,15 +46,16 @@ def _rows(files: Sequence[File], labelled: bool) -> Iterator[tuple[int, int, str
                 yield index, number, label, pairs
 
 
-def parse(files: Sequence[File], options: Options, labelled: bool = True) -> Parsed:
+def parse(files: Sequence[File], options: Options, notes: list[str]) -> Parsed:
     """Read files together, so that they share one index base and one width."""
     from scipy.sparse import csr_array
     from sklearn.datasets import load_svmlight_file
 
-    options.refuse("LIBSVM", "target", "categorical", "header", "row_names", "delimiter", "decimal")
-    if options.aside:
-        raise ValueError(f"{files[0].name} is LIBSVM, which has no column {options.aside!r}.")
-    indices, numbers, labels, pairs = zip(*_rows(files, labelled), strict=True)
+    from jaxerm.io._columns import interpreted
+
+    for_tables = "target", "categorical", "header", "row_names", "decimal", "sheet", "aside"
+    options.refuse("LIBSVM", *for_tables)
+    indices, numbers, labels, pairs = zip(*_rows(files, options.run is None), strict=True)
 
     def place(row: int) -> str:
         return f"{files[indices[row]].name}, line {numbers[row]}"
@@ -78,15 +80,16 @@ def parse(files: Sequence[File], options: Options, labelled: bool = True) -> Par
         )
     base = 0 if has_zero or options.zero_based else 1
     shape = (sparse.shape[0], sparse.shape[1] - base)
+    sparse.eliminate_zeros()
     stays = options.stays_sparse(" and ".join(file.name for file in files), shape, sparse.nnz)
     features = [str(j) for j in range(base, sparse.shape[1])]
     X = csr_array(sparse[:, base:]) if stays else sparse[:, base:].toarray()
-    if dropped := set(find_columns(options, "drop", features, counted=False)):
+    if dropped := set(options.find("drop", features, counted=False)):
         kept = [j for j in range(len(features)) if j not in dropped]
         X, features = X[:, kept], [features[j] for j in kept]
-    notes = [f"LIBSVM format, with indices counted from {base}."]
-    schema, words = Schema("LIBSVM", shape[1], {}, [], base=base), np.array(labels, object)
-    return Parsed(X, features, words, "label", np.array(indices), place, notes, schema, {})
+    notes.append(f"LIBSVM format, with indices counted from {base}.")
+    schema, y = Schema("LIBSVM", shape[1], {}, [], base=base), interpreted(np.array(labels, object))
+    return Parsed(X, features, y, "label", np.array(indices), place, schema, {})
 
 
 def _is_kernel(X: Any) -> bool:
@@ -102,7 +105,7 @@ def _fault(pairs: str, options: Options) -> str | None:
         index, _, value = pair.partition(":")
         if index == "qid" and position == 0:
             continue
-        if not (index.isascii() and index.isdecimal() and _is_float(value)):
+        if not (index.isascii() and index.isdecimal() and _FLOAT.fullmatch(value)):
             skip = options.spell("skip")
             return f"{pair!r} is not of the form index:number ({skip} passes over a title)"
         if int(index) > _LARGEST_INDEX:
@@ -111,11 +114,3 @@ def _fault(pairs: str, options: Options) -> str | None:
             return f"index {index} follows index {last}, but the indices of a row must rise"
         last = int(index)
     return None
-
-
-def _is_float(text: str) -> bool:
-    try:
-        float(text.encode())
-    except ValueError:
-        return False
-    return True

@@ -1,91 +1,72 @@
 """NumPy archives, read without pickles."""
 
-import zipfile
-import zlib
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from jaxerm._core.arrays import check_dense_size, to_scipy
-from jaxerm.io._open import File
-from jaxerm.io._options import Options, Parsed, Schema, find_columns, listing
+from jaxerm._core.names import listed
+from jaxerm.io._columns import interpreted
+from jaxerm.io._open import File, damage_named
+from jaxerm.io._options import TEXT_OPTIONS, Options, Parsed, Schema
 
 _FEATURES = ("x", "data", "features")
 _LABELS = ("y", "target", "labels", "label")
 
 
-def recognises(file: File) -> bool:
-    """Tell whether a file starts as a zip archive, which an NPZ file is."""
-    with file.copy.open("rb") as content:
-        return content.read(4).startswith((b"PK\x03\x04", b"PK\x05\x06"))
-
-
-def parse(files: Sequence[File], options: Options, labelled: bool = True) -> Parsed:
+def parse(files: Sequence[File], options: Options, notes: list[str]) -> Parsed:
     """Read a matrix and its labels from each archive."""
-    for_text = ("header", "row_names", "skip", "delimiter", "decimal", "encoding", "zero_based")
-    options.refuse("NPZ", "categorical", *for_text)
-    if options.aside:
-        raise ValueError(f"{files[0].name} is NPZ, which has no column {options.aside!r}.")
-    parts = []
-    for path, copy, *_ in files:
-        try:
-            with zipfile.ZipFile(copy) as archive:
-                parts.append(_read_pair(path, archive, options, labelled))
-        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
-            raise ValueError(f"{path} is damaged, cut short or encrypted ({error}).") from None
-    matrices, labels, names = zip(*parts, strict=True)
+    options.refuse("NPZ", "categorical", "row_names", "zero_based", "sheet", "aside", *TEXT_OPTIONS)
+    matrices, labels, names = zip(*(_read_pair(file, options) for file in files), strict=True)
     if len(widths := {X.shape[1] for X in matrices}) > 1:
-        raise ValueError(f"The files have different numbers of columns: {listing(sorted(widths))}.")
+        raise ValueError(f"The files have different numbers of columns: {listed(sorted(widths))}.")
     indices = np.repeat(np.arange(len(files)), [len(X) for X in matrices])
 
     def place(row: int) -> str:
-        return f"{files[indices[row]][0]}, row {row - np.searchsorted(indices, indices[row]) + 1}"
+        return f"{files[indices[row]].name}, row {row - indices.searchsorted(indices[row]) + 1}"
 
     features = [str(j + 1) for j in range(matrices[0].shape[1])]
-    kept = np.delete(np.arange(len(features)), find_columns(options, "drop", features))
-    schema = Schema("NPZ", len(features), {}, [])
-    X, features = np.concatenate(matrices)[:, kept], [features[j] for j in kept]
-    X = to_scipy(X, "X") if options.sparse and X.size else X
-    return Parsed(X, features, np.concatenate(labels), names[0], indices, place, [], schema, {})
+    kept = np.delete(np.arange(len(features)), options.find("drop", features))
+    X, y = np.concatenate(matrices).take(kept, 1), interpreted(np.concatenate(labels))
+    X, schema = to_scipy(X, "X") if options.sparse else X, Schema("NPZ", len(features), {}, [])
+    return Parsed(X, [features[j] for j in kept], y, names[0], indices, place, schema, {})
 
 
-def _read_pair(
-    path: str, archive: zipfile.ZipFile, options: Options, labelled: bool
-) -> tuple[np.ndarray, np.ndarray, str]:
-    shapes = {
-        name.removesuffix(".npy"): _shape(archive, name)
-        for name in archive.namelist()
-        if name.endswith(".npy")
-    }
-    if not shapes:
-        raise ValueError(
-            f"{path} is a zip archive or a spreadsheet, not an NPZ file. Unpack it, or save the "
-            "sheet as CSV."
-        )
-    held = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
+def _read_pair(file: File, options: Options) -> tuple[np.ndarray, np.ndarray, str]:
+    with damage_named(file.name, "NPZ"), np.load(file.path) as archive:
+        members = [name for name in archive.zip.namelist() if name.endswith(".npy")]
+        headers = {name.removesuffix(".npy"): _header(archive.zip, name) for name in members}
+    shapes = {name: shape for name, (shape, _, _) in headers.items() if 0 not in shape}
+    held = f"{file.name} holds " + ", ".join(f"{n} {header[0]}" for n, header in headers.items())
     columns = [name for name, shape in shapes.items() if shape and shape[1:] in ((), (1,))]
-    if options.target is None:
-        label = _choose(columns, _LABELS)
-    else:
-        label = next((name for name in columns if name == str(options.target)), None)
-    if label is None and labelled:
-        target = options.spell("target")
-        raise ValueError(f"{path} holds {held}. Name the array of labels with {target}.")
+    label = _choose([name for name in columns if options.target in (None, name)], _LABELS)
+    if label is None and options.run is None:
+        raise ValueError(f"{held}. Name the array of labels with {options.spell('target')}.")
     matrices = [n for n, shape in shapes.items() if n != label and len(shape) == 2]
     fitting = [n for n in matrices if label is None or shapes[n][0] == shapes[label][0]]
-    matrix = _choose(fitting, _FEATURES)
-    if matrix is None:
+    if (matrix := _choose(fitting, _FEATURES)) is None:
         raise ValueError(
-            f"{path} holds {held}, but needs one matrix with a row for each entry of {label}. "
-            "Write it with numpy.savez(path, X=X, y=y)."
+            f"{held}, but needs one matrix with a row for each entry of {label}. Write it with "
+            "numpy.savez(path, X=X, y=y)."
         )
-    check_dense_size(f"{matrix} in {path}", shapes[matrix], 8, options.limit)
-    X = _array(path, archive, matrix, "biuf")
-    y = np.full(len(X), np.nan) if label is None else _array(path, archive, label, "biufUS").ravel()
-    X = X.astype(np.float32 if X.dtype.kind == "f" and X.itemsize <= 4 else np.float64)
-    if y.dtype.kind == "S":
-        y = np.char.decode(y, "utf-8", "backslashreplace")
-    return X, y.astype(object if y.dtype.kind == "U" else float), label or ""
+    check_dense_size(f"{matrix} in {file.name}", shapes[matrix], 8, options.limit)
+    for name, kinds in {matrix: "biuf", label: "biufUS"}.items():
+        if name and (dtype := headers[name][2]).kind not in kinds:
+            raise ValueError(
+                f"{file.name}: {name} has dtype {dtype}. Pickles are never loaded, so save it as "
+                "real numbers, or labels as strings."
+            )
+    with damage_named(file.name, "NPZ"), np.load(file.path) as archive:
+        X = archive[matrix]
+        y = archive[label].ravel() if label else np.full(len(X), np.nan)
+    y = np.char.decode(y, "utf-8", "backslashreplace") if y.dtype.kind == "S" else y
+    return _widened(X), y.astype(object) if y.dtype.kind == "U" else _widened(y), label or ""
+
+
+def _widened(array: np.ndarray) -> np.ndarray:
+    is_short = array.dtype.kind == "f" and array.itemsize <= 4
+    return array.astype(np.float32 if is_short else np.float64, copy=False)
 
 
 def _choose(names: list[str], usual: Sequence[str]) -> str | None:
@@ -94,23 +75,9 @@ def _choose(names: list[str], usual: Sequence[str]) -> str | None:
     return names[0] if len(names) == 1 else None
 
 
-def _shape(archive: zipfile.ZipFile, name: str) -> tuple[int, ...]:
-    """Read a shape from its header alone, so that an array that is too large is never unpacked."""
+def _header(archive: Any, name: str) -> tuple[Any, ...]:
+    """Read a shape, an order and a dtype alone, so that too large an array is never unpacked."""
     with archive.open(name) as member:
         if np.lib.format.read_magic(member) == (1, 0):
-            return np.lib.format.read_array_header_1_0(member)[0]
-        return np.lib.format.read_array_header_2_0(member)[0]
-
-
-def _array(path: str, archive: zipfile.ZipFile, name: str, kinds: str) -> np.ndarray:
-    with archive.open(f"{name}.npy") as member:
-        try:
-            array = np.lib.format.read_array(member, allow_pickle=False)
-        except ValueError as error:
-            raise ValueError(
-                f"{path}: cannot read {name} ({error}). Pickles are never loaded, so save it with "
-                "a numeric or string dtype."
-            ) from None
-    if array.dtype.kind not in kinds:
-        raise ValueError(f"{path}: {name} must hold real numbers, but has dtype {array.dtype}.")
-    return array
+            return np.lib.format.read_array_header_1_0(member)
+        return np.lib.format.read_array_header_2_0(member)

@@ -1,53 +1,95 @@
-"""From a path to unpacked bytes, and from those to lines of text. Neither is held in memory."""
+"""From a path to a file of a known format, unpacked. Its content is not held in memory."""
 
-import math
-import re
+import contextlib
+import itertools
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TextIO
 
 from jaxerm._core.arrays import check_dense_size
-from jaxerm.io._options import Options
+from jaxerm.io._options import Guess, Options
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "utf_16_le", "utf_16_be"]
-"""In order of preference, since the detector's own ranking may put valid UTF-8 second."""
-_LINES = re.compile(r"(?s)[^\0]{2}.*[\t\n\r ,;|]|[\t-~]*\Z")
-"""A wrong choice of width gives NUL characters at once, or no separator at all."""
-_BLOCK, _LARGE_BLOCK = 2**16, 2**22
-_TEXT_PER_NUMBER = 32
-"""A number takes at most about this many bytes as text, so more cannot be within the limit."""
+_ENCODINGS = ["ascii", "cp1252", "utf-8", "utf-8-sig"]
+_ENCODINGS += [f"utf-{bits}{order}" for bits in (16, 32) for order in ("", "-le", "-be")]
+"""Given more, the detector takes many Windows-1252 files for something else."""
+_SIGNATURES = {b"PAR1": "Parquet", b"\xd0\xcf\x11\xe0": "Excel", b"PK\3\4": "zip", b"PK\5\6": "zip"}
+_BLOCK = 2**20
+_TEXT_PER_NUMBER = 64
+"""A number takes at most about this many bytes, as XML, so more cannot be within the limit."""
 
 
 class File(NamedTuple):
     """A file under the name that the user gave, and the place of its unpacked content."""
 
     name: str
-    copy: Path
-    encoding: str = ""
-    skip: int = 0
-    comment: str = "```"
-    """What starts a line that is no part of the data. By default, Markdown's fence."""
+    path: Path
+    form: str
+    """"text", "NPZ", "Parquet" or "Excel"."""
+    options: Options
+    encoding: str | None = None
 
-    def lines(self) -> Iterator[str]:
-        """Yield the lines. Skipped ones and comments are blank, so that numbers stay true."""
+    @contextlib.contextmanager
+    def text(self) -> Iterator[TextIO]:
         try:
-            with self.copy.open(encoding=self.encoding) as text:
-                for i, line in enumerate(text):
-                    blank = i < self.skip or line.lstrip(" \ufeff").startswith(self.comment)
-                    yield "" if blank else line.strip("\ufeff\x1a\n").replace("\0", "")
+            with self.path.open(encoding=self.encoding) as text:
+                if text.read(1) != "\ufeff":  # A named encoding leaves a byte-order mark in.
+                    text.seek(0)
+                yield text
         except UnicodeError as error:
+            remedy = f"Set {self.options.spell('encoding')}."
             raise ValueError(
-                f"{self.name} is not {self.encoding} text ({error}). Give its encoding."
+                f"{self.name} is not {self.encoding} text ({error}). {remedy}"
             ) from None
 
+    def lines(self, start: int = 1) -> Iterator[tuple[int, str]]:
+        """Yield the lines from `start` that are not to be skipped, with their numbers."""
+        with self.text() as text:
+            yield from itertools.islice(enumerate(text, 1), max(start - 1, self.options.skip), None)
 
-def unpack(name: str, copy: Path, options: Options) -> File:
-    """Copy what is compressed or a pipe, so that it can be read again. Refuse what is too large."""
+    def count_lines(self) -> int:
+        """Count the lines, and refuse a NUL, at which pandas would silently end a cell."""
+        count, last = 0, "\n"
+        with self.text() as text:
+            while block := text.read(_BLOCK):
+                if (place := block.find("\0")) >= 0:
+                    line = count + block.count("\n", 0, place) + 1
+                    raise ValueError(f"{self.name} is damaged: line {line} has a NUL character.")
+                count, last = count + block.count("\n"), block[-1]
+        return count + (last != "\n")
+
+
+def open_file(name: str, copy: Path, options: Options, notes: list[str]) -> File:
+    """Tell the format from the content. What is compressed, or a pipe, is unpacked into `copy`."""
+    import chardet
+
+    with (path := _unpacked(name, copy, options)).open("rb") as content:
+        start, blocks = content.read(_BLOCK), iter(lambda: content.read(_BLOCK), b"")
+        if form := _SIGNATURES.get(start[:4]):
+            return File(
+                name, path, _in_zip(name, path, options) if form == "zip" else form, options
+            )
+        if options.encoding:
+            return File(name, path, "text", options, options.encoding)
+        sample = next((b for b in blocks if not b.isascii()), start) if start.isascii() else start
+    found = chardet.detect(sample, max_bytes=_BLOCK, include_encodings=_ENCODINGS)["encoding"]
+    see = options.spell("encoding")
+    if found in (None, "Windows-1252") and options.run and options.run.encoding:
+        found = options.run.encoding
+    elif found is None:
+        raise ValueError(f"{name} is a binary file of no known format. If it is text, set {see}.")
+    elif found == "Windows-1252":
+        notes.append(Guess(f"{name} is not Unicode, so it was read as {found} (see {see})."))
+    return File(name, path, "text", options, found)
+
+
+def _check_size(name: str, size: int, options: Options) -> None:
+    least = max(size - 4 * _BLOCK, 0) // _TEXT_PER_NUMBER
+    check_dense_size(f"The first part of {name}", (least,), 8, options.limit)
+
+
+def _unpacked(name: str, copy: Path, options: Options) -> Path:
     from xopen import xopen
-
-    def check(size: int) -> None:
-        least = max(size, 0) // _TEXT_PER_NUMBER
-        check_dense_size(f"The first part of {name}", (least,), 8, options.limit)
 
     with (
         (path := Path(name).expanduser()).open("rb") as named,
@@ -56,50 +98,38 @@ def unpack(name: str, copy: Path, options: Options) -> File:
         copy.open("wb") as out,
     ):
         if stream is raw and path.is_file():
-            check(path.stat().st_size - _LARGE_BLOCK)
-            return File(name, path)
+            _check_size(name, path.stat().st_size, options)
+            return path
         while True:
             try:
-                block = stream.read(_LARGE_BLOCK)
+                if not (block := stream.read(_BLOCK)):
+                    return copy
             except Exception as error:  # Each codec has errors of its own.
                 raise ValueError(f"{name} is damaged or cut short ({error}).") from None
-            if not block:
-                return File(name, copy)
-            check(out.tell())
+            _check_size(name, out.tell(), options)
             out.write(block)
 
 
-def as_text(file: File, options: Options) -> File:
-    """Settle the encoding and the lines to skip."""
-    file = file._replace(encoding=options.encoding or _encoding(file, options), skip=options.skip)
+def _in_zip(name: str, path: Path, options: Options) -> str:
+    with damage_named(name, "zip"), zipfile.ZipFile(path) as archive:
+        sizes = {member.filename: member.file_size for member in archive.infolist()}
+    if any(member.endswith(".npy") for member in sizes):
+        return "NPZ"
+    if sizes.keys().isdisjoint(["xl/workbook.xml", "xl/workbook.bin", "content.xml"]):
+        raise ValueError(f"{name} is a zip archive, and neither NPZ nor a spreadsheet. Unpack it.")
+    _check_size(name, sum(sizes.values()), options)
+    return "Excel"
+
+
+@contextlib.contextmanager
+def damage_named(name: str, form: str) -> Iterator[None]:
+    """Turn a library's own errors, and its absence, into messages that name the file."""
     try:
-        if not any(map(str.strip, file.lines())):
-            after = f" after {options.spell('skip', file.skip)}" if file.skip else ""
-            raise ValueError(f"{file.name} is empty{after}.")
-    except LookupError:
-        given = options.spell("encoding", options.encoding)
-        raise ValueError(f"{given}: there is no such text encoding.") from None
-    return file
-
-
-def _encoding(file: File, options: Options) -> str:
-    from charset_normalizer import from_bytes
-
-    with file.copy.open("rb") as content:
-        first, blocks = content.read(_BLOCK), iter(lambda: content.read(_BLOCK), b"")
-        # The start, and the first block that tells an ASCII start's encodings apart.
-        sample = (
-            first + next((b for b in blocks if not b.isascii()), b"") if first.isascii() else first
-        )
-        while sample[-1:] > b"\x7f" and (more := content.read(4)):  # End between two characters.
-            sample += more
-    matches = from_bytes(
-        sample, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
-    )
-    found = [m.encoding for m in matches if _LINES.match(str(m))]
-    if not found:
-        raise ValueError(
-            f"{file.name} is a binary file, or text in none of UTF-8, UTF-16, UTF-32 and "
-            f"Windows-1252. Save it as CSV, TSV, LIBSVM or NPZ, or set {options.spell('encoding')}."
-        )
-    return min(found, key=_ENCODINGS.index)
+        yield
+    except ImportError as error:
+        extra = f'pip install ".[{form.lower()}]" in the folder of jaxerm'
+        raise ValueError(f"{name} is a {form} file, which needs {extra}. {error}") from None
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise ValueError(f"{name} is a damaged or encrypted {form} file ({error}).") from None

@@ -13,9 +13,11 @@ import numpy as np
 
 from jaxerm._core.arrays import is_sparse
 from jaxerm._core.caller import warn
-from jaxerm.io import _labels, _libsvm, _npz
-from jaxerm.io._open import File, as_text, unpack
-from jaxerm.io._options import Guess, Options, Parsed, Schema, listing
+from jaxerm._core.checks import nonfinite_entries
+from jaxerm._core.names import listed
+from jaxerm.io import _labels, _libsvm
+from jaxerm.io._open import open_file
+from jaxerm.io._options import Guess, Options, Parsed, Schema
 from jaxerm.io._write import PathLike
 
 
@@ -62,10 +64,10 @@ class Dataset:
 
 
 def load(path: PathLike, *more: PathLike, **options: Any) -> tuple[Any, ...]:
-    """Read a LIBSVM, CSV, TSV or NPZ file as `(X, y)`, with the options of `read`.
+    """Read a CSV, Parquet, Excel, ARFF, LIBSVM or NPZ file as `(X, y)`, with `read`'s options.
 
     Several files are read together, and give `(X, y, X_test, y_test, ...)`. There is one warning if
-    a guess left out lines or columns; `read` returns such notes instead.
+    a guess may be wrong, as when it left out lines or columns; `read` returns such notes instead.
 
     >>> path = getfixture("tmp_path") / "data.csv"
     >>> _ = path.write_text("dose;group;cured\\n0,5;a;no\\n1,5;b;yes\\n")
@@ -100,6 +102,7 @@ def read(path: PathLike, **options: Any) -> Dataset:
             missing: "error", or "drop" to leave out the rows that lack a value.
             header, row_names, delimiter, decimal, encoding, zero_based: Detected unless given.
             skip: The number of lines to pass over at the top.
+            sheet: The sheet of a workbook, needed if several have cells.
             sparse: True for a SciPy CSR array, which is never dense on the way if the file is
                 LIBSVM or a table; None to get one only if it is large and mostly zeros.
             limit: The most bytes that X may take; by default JAXERM_DENSE_LIMIT, or 2 GiB.
@@ -112,7 +115,7 @@ def read_together(paths: Sequence[PathLike], **options: Any) -> list[Dataset]:
 
     The options are those of `read`.
     """
-    known = {field.name for field in dataclasses.fields(Options)} - {"command"}
+    known = {field.name for field in dataclasses.fields(Options)} - {"command", "run"}
     if unknown := sorted(set(options) - known):
         raise TypeError(f"Unknown option {unknown[0]!r}; help(jaxerm.io.read) lists the options.")
     if isinstance(paths, str | os.PathLike) or not paths:
@@ -121,108 +124,69 @@ def read_together(paths: Sequence[PathLike], **options: Any) -> list[Dataset]:
 
 
 def read_files(sources: list[str], options: Options) -> list[Dataset]:
-    with opened(sources, options) as (form, files, notes):
-        parsed = complete_rows(parser_of(form).parse(files, options), sources, options)
+    notes: list[str] = []
+    with opened(sources, options, notes) as (form, files):
+        module = importlib.import_module(f"jaxerm.io._{form.lower()}")  # Some import pandas.
+        parsed = module.parse(files, options, notes)
+    if not parsed.features:
+        raise ValueError(f"{sources[0]} has no feature columns beside its label {parsed.label!r}.")
+    parsed = complete_rows(parsed, sources, options, notes)
     y, classes = _labels.encode(parsed, options)
-    if y.dtype.kind == "f":
-        y = y.astype(parsed.X.dtype)
-    if is_sparse(parsed.X):
-        parsed.X.eliminate_zeros()
     ends = np.searchsorted(parsed.files, np.arange(len(sources) + 1))
-    names = tuple(parsed.features), parsed.label, classes
-    about, datasets = ((*notes, *parsed.notes), parsed.schema), []
+    schema = parsed.schema._replace(encoding=options.encoding, delimiter=options.delimiter)
+    names, datasets = (tuple(parsed.features), parsed.label, classes), []
     for rows, source in zip(map(slice, ends, ends[1:]), sources, strict=True):
-        aside = {name: column[rows] for name, column in parsed.aside.items()}
-        datasets.append(Dataset(parsed.X[rows], y[rows], *names, source, *about, aside))
+        aside = {name: np.array(column[rows]) for name, column in parsed.aside.items()}
+        datasets.append(Dataset(parsed.X[rows], y[rows], *names, source, (*notes,), schema, aside))
     return datasets
 
 
 @contextlib.contextmanager
-def opened(paths: list[str], options: Options) -> Iterator[tuple[str, list[File], list[str]]]:
-    """Unpack files for as long as they are read. Give their format, the files, and notes."""
-    options.check()
+def opened(paths: list[str], options: Options, notes: list[str]) -> Iterator[tuple[str, Any]]:
+    """Unpack files for as long as they are read. Give their `Schema.format`, and the files."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        files = [unpack(path, Path(folder, str(k)), options) for k, path in enumerate(paths)]
-        if all(archives := [_npz.recognises(file) for file in files]):
-            yield "NPZ", files, []
-            return
-        if any(archives):
-            raise ValueError(f"Files read together must have one format, unlike {listing(paths)}.")
-        files = [as_text(file, options) for file in files]
-        see = options.spell("encoding")
-        notes = [
-            f"{file.name} is not UTF-8, so it was read as Windows-1252 (see {see})."
-            for file in files
-            if file.encoding == "cp1252" and not options.encoding
-        ]
-        yield "LIBSVM" if any(map(_libsvm.recognises, files)) else "table", files, notes
+        files = [open_file(p, Path(folder, str(k)), options, notes) for k, p in enumerate(paths)]
+        forms = {file.form for file in files}
+        is_libsvm = any(file.form == "text" and _libsvm.recognises(file) for file in files)
+        if len(forms) > 1 and (is_libsvm or "NPZ" in forms):
+            raise ValueError(f"Files read together must have one format, unlike {listed(paths)}.")
+        yield "LIBSVM" if is_libsvm else "NPZ" if "NPZ" in forms else "table", files
 
 
-def parser_of(form: str) -> Any:
-    """Import a format's module only now, since tables need pandas."""
-    return importlib.import_module(f"jaxerm.io._{form.lower()}")
-
-
-def complete_rows(
-    parsed: Parsed, paths: list[str], options: Options, labelled: bool = True
-) -> Parsed:
+def complete_rows(parsed: Parsed, paths: list[str], options: Options, notes: list[str]) -> Parsed:
     """Refuse infinite values, and refuse or leave out the rows with missing ones."""
-    if not parsed.features:
-        raise ValueError(f"{paths[0]} has no feature columns beside its label {parsed.label!r}.")
-    labels, aside = (
-        _labels.tidy(parsed.labels, parsed.label in parsed.schema.verbatim),
-        {k: _labels.tidy(v, k in parsed.schema.verbatim) for k, v in parsed.aside.items()},
-    )
-    others = aside | ({parsed.label: labels} if labelled else {})
-    numbers = [
-        np.where(np.equal(v, np.array(None)), np.nan, 0) if v.dtype == object else v
-        for v in others.values()
-    ]
-    names, spell = [*parsed.schema.columns(parsed.features), *others], options.spell
-
-    def find(test: Any) -> tuple[np.ndarray, str, str]:
-        """Mark the rows with such a cell. Give the place of the first, and advice on its column."""
-        rows, columns = _cells_where(test, parsed.X)
-        beside = test(np.reshape(numbers, (-1, len(labels))))
-        marked = beside.any(0) | (np.bincount(rows, minlength=len(labels)) > 0)
-        row = int(marked.argmax())
-        found = [*columns[rows == row], *(len(parsed.features) + np.flatnonzero(beside[:, row]))]
-        name = names[j := min(found, default=0)]
-        advice = ""
-        if labelled and j < len(parsed.features):
-            advice = f", or leave the column out with {spell('drop', name)}"
-            if name in parsed.schema.categories:
-                advice += f", or make the gap a category with {spell('categorical', name)}"
-        return marked, f"{parsed.place(row)}, column {name!r}", advice
-
-    infinite, first, advice = find(np.isinf)
-    if infinite.any():
-        raise ValueError(f"{first}: the value is infinite. Mend it{advice}.")
-    incomplete, first, advice = find(np.isnan)
-    count = f"{incomplete.sum():,} of {len(labels):,} rows"
-    if incomplete.any() and (options.missing == "error" or incomplete.all()):
+    others = parsed.aside | ({} if options.run else {parsed.label: parsed.labels})
+    names, size = [*parsed.schema.columns(parsed.features), *others], len(parsed.files)
+    found = [nonfinite_entries(parsed.X)]
+    for j, column in enumerate(others.values(), len(parsed.features)):
+        values = column if column.dtype.kind == "f" else np.where(column.isna(), np.nan, 0)
+        rows, columns, values = nonfinite_entries(values[:, None])
+        found.append((rows, columns + j, values))
+    rows, columns, values = map(np.concatenate, zip(*found, strict=True))
+    if not len(rows):
+        return parsed
+    first, spell = np.lexsort([columns, rows, np.isnan(values)])[0], options.spell
+    name, kept = names[columns[first]], np.flatnonzero(np.bincount(rows, minlength=size) == 0)
+    cell, advice = f"{parsed.place(rows[first])}, column {name!r}: the value is", ""
+    if not options.run and columns[first] < len(parsed.features):
+        advice = f", or leave the column out with {spell('drop', name)}"
+        if name in parsed.schema.categories:
+            advice += f", or make the gap a category with {spell('categorical', name)}"
+    if np.isinf(values[first]):
+        raise ValueError(f"{cell} infinite. Mend it{advice}.")
+    count, place = f"{size - len(kept):,} of {size:,} rows", parsed.place
+    if options.missing == "error" or not len(kept):
         raise ValueError(
-            f"{first}: the value is missing, and {count} lack one. Fill them in, or leave those "
-            f"rows out with {spell('missing', 'drop')}{advice}."
+            f"{cell} missing, and {count} lack one. Fill them in, or leave those rows out with "
+            f"{spell('missing', 'drop')}{advice}."
         )
-    kept = np.flatnonzero(~incomplete)
-    for index in set(range(len(paths))) - set(parsed.files[kept].tolist()):
+    for index in np.setdiff1d(np.arange(len(paths)), parsed.files[kept]):
         raise ValueError(f"{paths[index]} has no complete row of data.")
-    if not incomplete.any():
-        return parsed._replace(labels=labels, aside=aside)
+    notes.append(f"Left out {count}, for missing values.")
     return parsed._replace(
         X=parsed.X[kept],
-        labels=labels[kept],
-        aside={name: column[kept] for name, column in aside.items()},
+        labels=parsed.labels[kept],
+        aside={name: column[kept] for name, column in parsed.aside.items()},
         files=parsed.files[kept],
-        place=lambda row: parsed.place(int(kept[row])),
-        notes=[*parsed.notes, f"Left out {count}, for missing values."],
+        place=lambda row: place(kept[row]),
     )
-
-
-def _cells_where(test: Any, X: Any) -> tuple[np.ndarray, ...]:
-    """Return the rows and the columns of the entries that pass a test, which zeros do not."""
-    if not is_sparse(X):
-        return np.nonzero(test(X))
-    entries = X.tocoo()
-    return tuple(places[test(entries.data)] for places in entries.coords)

@@ -1,151 +1,174 @@
-"""CSV, TSV and other delimited tables."""
+"""From tables to features and a label: which column is the label, and which only name the rows."""
 
+import re
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from jaxerm.io import _cells, _columns, _spelling
-from jaxerm.io._columns import Column
-from jaxerm.io._layout import find_layout
+from jaxerm._core.names import listed
+from jaxerm.io import _columns
+from jaxerm.io._cells import AMOUNT, MEASURE, is_number, key, match
+from jaxerm.io._frames import Table, open_table
 from jaxerm.io._open import File
-from jaxerm.io._options import Guess, Options, Parsed, Schema, find_columns, listing
-from jaxerm.io._scan import Cells, Table
+from jaxerm.io._options import Guess, Options, Parsed, Schema
 
 _LABEL_NAMES = ("label", "labels", "class", "target", "y", "outcome")
+_IDENTIFIER = re.compile(
+    r"(?i:#|no|nr|(.*[ ._-])?id|idx|index|rows?([ ._]?(names?|number))?|names?|unnamed: 0"
+    r"|(sample|obs|observation|case|record|subject|patient|serial)([ ._]?(no|number))?)\.?"
+    r"|.*[a-z]I[dD]"
+)
+_HINTS_AT_IDENTIFIER = re.compile(r"(?i:(?<![a-z])(u?id|ident|key|serial|n[or]\b|idx|index))|I[dD]")
+_FEWEST_ROWS = 6
+"""In fewer rows, cells may differ or count up by chance."""
 
 
-def parse(files: Sequence[File], options: Options) -> Parsed:
+def parse(files: Sequence[File], options: Options, notes: list[str]) -> Parsed:
     """Read tables together, so that they share their columns and categories."""
-    options.refuse("CSV and TSV", "zero_based")
-    notes: list[str] = []
-    table = Table([find_layout(file, options, notes) for file in files])
-    dropped, verbatim, aside = (
-        find_columns(options, option, table.names) for option in ("drop", "categorical", "aside")
-    )
-    used = [j for j in range(len(table.names)) if j not in dropped + aside]
-    target = _find_target(table.names, used, options)
-    cells = table.scan(sorted({*used, *aside}), verbatim, notes)
-    used = _without_row_names(table, cells, [j for j in used if j != target], verbatim, notes)
-    columns, label = cells.columns, cells.columns[target]
+    tables = [open_table(file, notes) for file in files]
+    headings = next((table.headings for table in tables if table.headings), None)
+    tables = [_aligned(table, tables[0], headings) for table in tables]
+    names = [name or str(j + 1) for j, name in enumerate(headings or [""] * len(tables[0].places))]
+    dropped, verbatim, aside = (options.find(o, names) for o in ("drop", "categorical", "aside"))
+    used = [j for j in range(len(names)) if j not in dropped + aside]
+    target = _find_target(names, used, options)
+    declared = {t.places.index(j) for t in tables for j in t.declared if j in t.places}
+    numeric = [j for j in used + aside if j not in verbatim and j not in declared]
+    cells = _columns.read_cells(tables, names, numeric, [*verbatim, *declared], options)
+    if cells.decimal == ",":
+        notes.append("Numbers were read with a decimal comma, so any point marks thousands.")
 
-    faults = {
-        table.names[j]: _columns.fault(columns[j], cells.decimal) for j in used if j not in verbatim
-    }
-    if target not in verbatim and _holds_amounts(label, options):
-        faults[label.name] = _columns.fault(label, cells.decimal)
-    _columns.refuse(faults, options)
-    # As pandas spells them, where the decimal mark is in no doubt.
-    booleans = not (table.semicolons or verbatim or cells.decimal == ",")
-    words = {j: words_of(columns[j], j in verbatim, booleans) for j in used}
-    levels = {
-        j: sorted(set(found) - {None}, key=lambda level: (_cells.key(level), level))
-        for j, found in words.items()
-        if found is not None
-    }
-    if levels:
-        named = listing([table.names[j] for j in levels])
-        notes.append(f"One-hot encoded the text columns ({named}).")
-    for j in (j for j in [*levels, target] if j not in verbatim):
-        notes += _spelling.case_notes(table.names[j], columns[j].counts())
-    kept = {j: found[1:] if len(found) == 2 else found for j, found in levels.items()}
-    source = " and ".join(file.name for file in files)
-    X, features = _columns.encode(
-        source, [(columns[j], words[j], kept.get(j)) for j in used], options
-    )
+    def interpreted(j: int) -> Any:
+        if j in verbatim and j != target and j not in aside:
+            column = _columns.as_written(cells.columns[j])  # A test file may write 2 as 2.0.
+            first = set(column[cells.files == 0].unique())
+            found = match(column.categories, first, exact=True)
+            return _columns.categorical(column.codes, [found[s] or s for s in column.categories])
+        decimal = None if j in declared and j != target and j not in aside else cells.decimal
 
-    binary = [table.names[j] for j in used if _is_binary(levels.get(j, columns[j].values))]
-    advice = f" If the label is another column, name it with {options.spell('target')}"
-    advice += f"; those with two values are {listing(binary)}." if binary else "."
-    if table.headings is None:
-        advice += (
-            f" If line {cells.lines[0]} names the columns, pass {options.spell('header', True)}."
-        )
-    categories = {table.names[j]: found for j, found in levels.items()}
-    schema = Schema(
-        "table", len(table.names), categories, [table.names[j] for j in verbatim], cells.decimal
-    )
-    others = {table.names[j]: as_labels(table, cells, j) for j in dict.fromkeys(aside)}
-    labels = as_labels(table, cells, target, booleans)
-    return Parsed(
-        X, features, labels, label.name, cells.files, label.place, notes, schema, others, advice
-    )
+        def note(text: str) -> None:
+            notes.append(f"In column {names[j]!r}, {text}")
 
+        return _columns.interpreted(cells.columns[j], decimal, note, j not in verbatim)
 
-def words_of(column: Column, verbatim: bool, booleans: bool = False) -> np.ndarray | None:
-    """Return a column's categories, with None for a gap, or None if it holds numbers."""
-    if verbatim:
-        return column.spelt({word: _cells.clean(word) for word in column.words})
-    counts = column.counts()
-    return column.spelt(_respelt(_spelling.unify(counts), booleans)) if counts else None
-
-
-def as_labels(table: Table, cells: Cells, j: int, booleans: bool = False) -> np.ndarray:
-    """Return a column as floats if it has no word, and else just as it is written."""
-    column = cells.columns[j]
-    if not column.counts():
-        return column.values.copy()
-    if len(column.rows) < len(column.values):
-        column = table.scan([j], [j], []).columns[j]
-    return column.spelt(_respelt({word: word for word in column.words}, booleans))
-
-
-def _respelt(spellings: dict[str, str], booleans: bool) -> dict[str, str]:
-    if booleans and {word.lower() for word in spellings} <= {"true", "false"}:
-        return {word: word.capitalize() for word in spellings}
-    return spellings
-
-
-def _is_binary(values: Sequence[str] | np.ndarray) -> bool:
-    if isinstance(values, np.ndarray) and len(set(values[:64].tolist())) > 3:
-        return False
-    return sum(value == value for value in np.unique(values)) == 2
-
-
-def _holds_amounts(label: Column, options: Options) -> bool:
-    """Tell whether labels that are meant as numbers have a currency or a unit."""
-    counts = label.counts()
-    as_classes = options.task == "multiclass" or options.positive is not None
-    are_many = options.task == "regression" or len({_cells.key(word) for word in counts}) > 2
-    amounts = sum(_cells.is_quantity(_cells.clean(word)) for word in counts)
-    return are_many and not as_classes and 2 * amounts > len(counts)
-
-
-def _without_row_names(
-    table: Table, cells: Cells, used: list[int], verbatim: list[int], notes: list[str]
-) -> list[int]:
-    options = table.options
+    columns = {j: interpreted(j) for j in dict.fromkeys(used + aside)}
+    used.remove(target)
     for j in [j for j in used if j not in verbatim]:
-        column, heading = cells.columns[j], table.headings[j] if table.headings else None
-        if options.row_names is not None:
-            is_name = options.row_names and j == 0
-        else:
-            is_name = len(used) > 1 and _columns.names_rows(column, cells.files, j, heading)
-        if is_name:
+        heading = headings[j] if headings else None
+        if _names_rows(columns[j], j, heading, cells.files, len(used) == 1, options):
             used.remove(j)
             kind, see = str if options.row_names else Guess, options.spell("row_names", False)
-            notes.append(kind(f"Left out column {column.name!r}, which names rows (see {see})."))
-        elif options.row_names is None and _columns.may_name_rows(column):
+            notes.append(kind(f"Left out column {names[j]!r}, which names rows (see {see})."))
+        elif doubt := _doubt(columns[j], names[j], options):
             notes.append(
-                f"Column {column.name!r} seems to number the rows, and is kept. If they are sorted "
-                f"by label, it gives the label away (see {options.spell('drop', column.name)})."
+                Guess(f"Column {names[j]!r} {doubt} (see {options.spell('drop', names[j])}).")
             )
-    return used
+    texts = [j for j in used if columns[j].dtype.kind != "f"]
+    checked = [j for j in texts if j not in verbatim] + [target] * _holds_amounts(
+        columns[target], options
+    )
+    faults = {names[j]: _columns.fault(columns[j], cells.decimal, j in declared) for j in checked}
+    _columns.refuse(faults, cells, options)
+    if texts:
+        notes.append(f"One-hot encoded the text columns ({listed([names[j] for j in texts])}).")
+    source = " and ".join(file.name for file in files)
+    X, features = _columns.design(
+        [columns[j] for j in used], [names[j] for j in used], source, options
+    )
+
+    advice = f" If the label is another column, name it with {options.spell('target')}"
+    binary = [names[j] for j in used if len(set(columns[j][:1000].tolist())) == 2]
+    advice += f"; those with two values are {listed(binary)}." if binary else "."
+    if headings is None:
+        advice += f" If the first row names the columns, pass {options.spell('header', True)}."
+    categories = {names[j]: list(columns[j].categories) for j in texts}
+    schema = Schema("table", len(names), categories, [names[j] for j in verbatim], cells.decimal)
+    labels, others = columns[target].copy(), {names[j]: columns[j] for j in aside}
+    return Parsed(
+        X, features, labels, names[target], cells.files, cells.place, schema, others, advice
+    )
+
+
+def _aligned(table: Table, first: Table, headings: list[str] | None) -> Table:
+    """Put a file's columns in the order of the headings, if it has names for them."""
+    keys, wanted = (list(map(key, names or [])) for names in (table.headings, headings))
+    if len(table.places) != len(first.places) or (keys and sorted(keys) != sorted(wanted)):
+        odd = sorted(set(keys) ^ set(wanted)) if keys else []
+        raise ValueError(
+            f"{table.file.name} has {len(table.places)} columns and {first.file.name} has "
+            f"{len(first.places)}"
+            + (f"; only one of them has {listed(odd)}." if odd else ", and they must match.")
+        )
+    if not (table.headings and headings):
+        return table
+    own, theirs = np.lexsort([table.headings, keys]), np.lexsort([headings, wanted])
+    return table._replace(places=[table.places[own[k]] for k in np.argsort(theirs)])
 
 
 def _find_target(names: list[str], used: list[int], options: Options) -> int:
-    if options.target is None:
-        if not used:
-            raise ValueError(f"{options.spell('drop')} leaves no column.")
-        rivals = [names[j] for j in used[:-1] if _cells.key(names[j]) in _LABEL_NAMES]
-        if rivals and _cells.key(names[used[-1]]) not in _LABEL_NAMES:
-            first, last = (options.spell("target", name) for name in (rivals[0], names[used[-1]]))
-            raise ValueError(
-                f"The label may be the column called {rivals[0]!r}, or the last one, "
-                f"{names[used[-1]]!r}. Pass {first} or {last}."
-            )
-        return used[-1]
-    found = find_columns(options, "target", names)
-    if len(found) != 1 or found[0] not in used:
-        given = options.spell("target", options.target)
-        raise ValueError(f"{given} must name one column that is not dropped or set aside.")
-    return found[0]
+    if options.target is not None:
+        if len(found := options.find("target", names)) != 1 or found[0] not in used:
+            given = options.spell("target", options.target)
+            raise ValueError(f"{given} must name one column that is not dropped or set aside.")
+        return found[0]
+    if not used:
+        raise ValueError(f"{options.spell('drop')} leaves no column.")
+    rivals = [names[j] for j in used[:-1] if key(names[j]) in _LABEL_NAMES]
+    if rivals and key(last := names[used[-1]]) not in _LABEL_NAMES:
+        raise ValueError(
+            f"The label may be the column called {rivals[0]!r}, or the last one, {last!r}. Pass "
+            f"{options.spell('target', rivals[0])} or {options.spell('target', last)}."
+        )
+    return used[-1]
+
+
+def _names_rows(
+    column: Any, j: int, heading: str | None, files: np.ndarray, is_alone: bool, options: Options
+) -> bool:
+    """Tell whether a column only identifies rows, and so would leak a label that they sort by."""
+    if options.row_names is not None or is_alone:
+        return bool(options.row_names) and j == 0
+    is_numeric, is_called_so = (
+        column.dtype.kind == "f",
+        heading == "" or _IDENTIFIER.fullmatch(heading or ""),
+    )
+    if is_numeric and not is_called_so:
+        counts = column[0] in (0, 1) and (np.diff(own := column[files == 0]) == 1).all()
+        return bool(counts and len(own) >= _FEWEST_ROWS)
+    if j > 0 and not (heading and is_called_so):
+        return False
+    values = column if is_numeric else column.codes
+    exact = np.abs(values) < 2**53  # Longer identifiers may be rounded to equal floats.
+    if len(np.unique(files[exact] + 1j * values[exact])) < exact.sum():
+        return False
+    if is_numeric:
+        return bool((np.floor(values) == values).all())
+    words = [
+        s
+        for s in column.categories
+        if not (is_number(s) or AMOUNT.fullmatch(s) or MEASURE.fullmatch(s))
+    ]
+    return bool(is_called_so) or (len(values) >= _FEWEST_ROWS and 2 * len(words) > len(values))
+
+
+def _doubt(column: Any, name: str, options: Options) -> str | None:
+    """Say why a column that is kept may be an identifier, or names of people or things."""
+    if column.dtype.kind != "f":
+        counts = np.bincount(column.codes[column.codes >= 0])
+        is_many = (once := (counts == 1).sum()) > max(_columns.MANY_CATEGORIES, len(counts) / 4)
+        return f"gives {len(counts):,} features, {once:,} for one row only" if is_many else None
+    is_hinted = _HINTS_AT_IDENTIFIER.search(name) or _IDENTIFIER.fullmatch(name)
+    is_whole = is_hinted and options.row_names is None and not np.any(np.floor(column) < column)
+    if is_whole and 2 * len(np.unique(column)) > len(column):
+        return "seems to number the rows. If they are sorted by label, it gives the label away"
+    return None
+
+
+def _holds_amounts(label: Any, options: Options) -> bool:
+    """Tell whether labels that are meant as numbers have a currency or a unit."""
+    if label.dtype.kind == "f" or options.task == "multiclass" or options.positive is not None:
+        return False
+    words = [word for word in label.categories if not is_number(word)]
+    are_many = options.task == "regression" or len(label.categories) > 2
+    return are_many and 2 * sum(bool(AMOUNT.fullmatch(word)) for word in words) > len(words)

@@ -19,6 +19,7 @@ from jaxerm._core.checks import finite, label_requirement
 from jaxerm._core.module import Module, Requirement
 from jaxerm._core.namespace import xp
 from jaxerm._core.roots import FAR, nearest_minimizer
+from jaxerm._core.tensors import from_tensors
 
 Lines = Sequence[tuple[Any, Any]]
 Mean = Callable[..., Array]
@@ -139,7 +140,7 @@ class Loss(Module):
 
     def _argument(self, y: ArrayLike, score: ArrayLike) -> tuple["Loss", Any, Array]:
         """Return the profile, the sign and u."""
-        score = as_float(score)
+        y, score = from_tensors(y), as_float(score)
         y = xp.asarray(y, xp.result_type(xp.asarray(y), score))
         sign, shift = self.chart(y)
         if isinstance(sign, Array | np.ndarray):

@@ -16,6 +16,7 @@ from jaxerm._core.checks import is_traced, namespace, within
 from jaxerm._core.module import Requirement, static
 from jaxerm._core.names import Names, by_name, is_pandas, names_of, numbered
 from jaxerm._core.roots import falling_root
+from jaxerm._core.tensors import from_tensors
 from jaxerm.regularizers._base import Regularizer
 from jaxerm.regularizers._model import Coupling, RegularizerModel
 
@@ -27,7 +28,7 @@ class Groups:
         if is_traced(labels):
             raise ValueError("groups must be concrete. Close over them, or pass the whole penalty.")
         distinct, index = numbered(labels, "groups")
-        self.labels = labels.copy() if is_pandas(labels) else np.array(labels)
+        self.labels = labels.copy() if is_pandas(labels) else np.array(from_tensors(labels))
         self.distinct, self.index = tuple(distinct.tolist()), index.astype(np.int32)
         self._key = self.index.tobytes(), self.distinct, names_of(labels)
 

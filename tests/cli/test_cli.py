@@ -13,6 +13,7 @@ import types
 from pathlib import Path
 from unittest import mock
 
+import filelock
 import jax
 import numpy as np
 import pandas as pd
@@ -421,14 +422,11 @@ def test_other_settings_never_touch_a_run(data, finished, tmp_path, capsys, unfi
 
 
 def test_a_foreign_file_or_a_busy_folder_is_refused(data, tmp_path, capsys):
-    fcntl = pytest.importorskip("fcntl")
     (tmp_path / "results.json").write_text("{}")
     assert main(["study", data, "--out", "."]) == 1
     assert "no part of a run" in capsys.readouterr().err
-    handle = os.open(tmp_path, os.O_RDONLY)
-    fcntl.flock(handle, fcntl.LOCK_EX)
-    assert main(["study", data, "--out", ".", "--overwrite"]) == 1
-    os.close(handle)
+    with filelock.FileLock(tmp_path / ".jaxerm.lock"):
+        assert main(["study", data, "--out", ".", "--overwrite"]) == 1
     assert "Another run" in capsys.readouterr().err
     assert (tmp_path / "results.json").read_text() == "{}"
 

@@ -135,7 +135,7 @@ def test_rows_whose_indexes_differ_are_refused():
 def test_categorical_codes_are_refused():
     shops = FRAME.assign(b=pd.Categorical(np.resize([10, 20, 30], 40)))
     for call in (lambda: read("fit", shops, RIDGE), lambda: ERMRegressor().fit(shops, Y)):
-        with pytest.raises(ValueError, match=r"'b'.*get_dummies"):
+        with pytest.raises(ValueError, match=r"'b'.*features.encode"):
             call()
     read("fit", pd.get_dummies(shops), RIDGE)
 
@@ -188,7 +188,7 @@ def test_messages_name_the_call_the_argument_the_cell_and_the_remedy():
     gaps.iloc[3, 1] = pd.NA
     with pytest.raises(ValueError, match=r"X\[3, 1\] \(row 103, column 'b'\) is <NA>.*fillna"):
         je.fit(gaps, G[:, 0], "square")
-    with pytest.raises(ValueError, match=r"column 'b'\) is 'clay'.*get_dummies"):
+    with pytest.raises(ValueError, match=r"not numbers, 'b'.*features.encode"):
         je.fit(FRAME.assign(b="clay"), Y, "square")
     with pytest.raises(ValueError, match=r"10 classes.*ERMClassifier"):
         je.fit(G, np.arange(40) % 10, "logistic")

@@ -8,7 +8,7 @@ from sklearn.datasets import dump_svmlight_file
 
 import jaxerm as je
 from jaxerm._core import arrays
-from jaxerm.cli import _scaling, main
+from jaxerm.cli import main
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(60, 40)) * (RANDOM.random((60, 40)) < 0.03)
@@ -49,7 +49,7 @@ def test_the_limit_is_on_the_form_that_is_stored(tmp_path):
 
 
 def test_only_full_columns_are_centred():
-    found = _scaling.standardized(sp.csr_array(X)).toarray()
+    found = je.features.standardize(sp.csr_array(X))(sp.csr_array(X)).toarray()
     assert_allclose(found.std(0), X.any(0))
     assert_allclose(found[:, 0].mean(), 0, atol=1e-9)
     assert_array_equal(found[:, 1:] == 0, X[:, 1:] == 0)

@@ -1,10 +1,4 @@
-"""Feature maps. Fit them on rows of their own, so that bounds and certificates stay valid.
-
->>> X, y = je.distributions.ShiftedSphere([0.5, 0.0]).sample(jax.random.key(0), 300)
->>> phi = je.features.standardize(X[:100]).then(je.features.unit_norm())
->>> phi(X[100:]).shape, float(phi.norm_bound)
-((200, 2), 1.0)
-"""
+"""Maps whose inner products approximate a kernel."""
 
 import math
 from collections.abc import Callable
@@ -18,121 +12,27 @@ from jax import Array
 from jaxerm._core.arithmetic import divide, epsilon, matmul, norm
 from jaxerm._core.checks import (
     as_count,
-    as_design,
     as_key,
     as_shaped,
-    finite,
     require,
-    with_dtype,
     within,
 )
-from jaxerm._core.module import Module, Requirement, static
-from jaxerm._core.names import Names, by_name, names_of
+from jaxerm._core.module import Requirement, static
+from jaxerm._core.names import Names, names_of
 from jaxerm._core.nan_derivative import nan_unless, total
 from jaxerm._runtime.chunks import map_members
 from jaxerm._runtime.linalg import eigh, inverse_cholesky
 from jaxerm._runtime.machine import refuse_oversized
-
-__all__ = [
-    "Chain",
-    "FeatureMap",
-    "Nystrom",
-    "RandomFourier",
-    "Standardize",
-    "UnitNorm",
-    "nystrom",
-    "random_fourier",
-    "standardize",
-    "unit_norm",
-]
+from jaxerm.features._base import FeatureMap, as_rows, require_width
 
 Kernel = Callable[[Array, Array], Array]
 
 _MEDIAN_ROWS = 512
 
 
-class FeatureMap(Module):
-    """A function of each row alone. Call it on X of shape (n, d).
-
-    A map that was fitted on a DataFrame matches the columns of another by name.
-    """
-
-    @property
-    def norm_bound(self) -> Any:
-        """A bound on ‖φ(x)‖ for every x, seen or not. It is infinite where there is none."""
-        return math.inf
-
-    def then(self, other: "FeatureMap") -> "Chain":
-        """Return the map that applies this one and then `other`."""
-        if not isinstance(other, FeatureMap):
-            raise ValueError(f"then needs a map such as unit_norm(), but got {other!r}.")
-        return Chain(self, other)
-
-    def __call__(self, X: Any) -> Array:
-        X = as_design(by_name(X, self._names(), "X", "the map"))
-        require([finite("X", X)])  # A traced row that is not finite spoils only itself.
-        return _apply(with_dtype(self, X.dtype), X)
-
-    def _names(self) -> Names | None:
-        return names_of(self)
-
-    def _apply(self, X: Array) -> Array:
-        raise NotImplementedError
-
-
-@jax.jit
-def _apply(feature_map: FeatureMap, X: Array) -> Array:
-    return feature_map._apply(X)
-
-
-def _require_width(X: Array, width: int) -> None:
-    if X.shape[1] != width:
-        raise ValueError(f"The map was fitted on {width} columns, but X has {X.shape[1]}.")
-
-
 def _refuse_oversized_output(X: Array, size: int) -> None:
     what = f"A map of {len(X):,} rows to {size:,} features"
     refuse_oversized(what, len(X) * size * X.itemsize, "Use a smaller size, or fewer rows.")
-
-
-class Chain(FeatureMap):
-    """One map after another. See `FeatureMap.then`."""
-
-    first: FeatureMap
-    second: FeatureMap
-
-    @property
-    def norm_bound(self) -> Any:
-        return self.second.norm_bound
-
-    def _names(self) -> Names | None:
-        return (self.second if isinstance(self.first, UnitNorm) else self.first)._names()
-
-    def _apply(self, X: Array) -> Array:
-        return self.second._apply(self.first._apply(X))
-
-
-class Standardize(FeatureMap):
-    """(x - mean)/scale. See `standardize`."""
-
-    mean: Array
-    scale: Array
-    feature_names: Names | None = static(default=None)
-
-    def _apply(self, X: Array) -> Array:
-        _require_width(X, len(self.mean))
-        return (X - self.mean[None]) / self.scale[None]
-
-
-class UnitNorm(FeatureMap):
-    """x/‖x‖. See `unit_norm`."""
-
-    @property
-    def norm_bound(self) -> Any:
-        return 1.0
-
-    def _apply(self, X: Array) -> Array:
-        return divide(X, norm(X)[:, None])
 
 
 class RandomFourier(FeatureMap):
@@ -147,7 +47,7 @@ class RandomFourier(FeatureMap):
         return 1.0
 
     def _apply(self, X: Array) -> Array:
-        _require_width(X, len(self.center))
+        require_width(X, len(self.center))
         _refuse_oversized_output(X, 2 * self.frequencies.shape[1])
         phases = matmul(X - self.center[None], self.frequencies)
         return jnp.hstack([jnp.cos(phases), jnp.sin(phases)]) / math.sqrt(phases.shape[1])
@@ -180,40 +80,11 @@ class Nystrom(FeatureMap):
         return gram.astype(X.dtype)
 
     def _apply(self, X: Array) -> Array:
-        _require_width(X, self.landmarks.shape[1])
+        require_width(X, self.landmarks.shape[1])
         _refuse_oversized_output(X, len(self.landmarks))
         features = matmul(self._similarities(X), self.whitening)
         # Whitening magnifies rounding, which must not carry a row past the promised bound.
         return features / jnp.maximum(norm(features) / self.norm_bound, 1)[:, None]
-
-
-def standardize(X: Any) -> Standardize:
-    """Centre each column and scale it to unit variance, as measured on X.
-
-    A column that is constant on X is only centred. The map has no norm bound.
-
-    >>> print(je.features.standardize([[1.0, 7.0], [3.0, 7.0]])([[5.0, 8.0]]))
-    [[3. 1.]]
-    """
-    return _standardize(_rows(X)).replace(feature_names=names_of(X))
-
-
-@jax.jit
-def _standardize(X: Array) -> Standardize:
-    shifted = X - X[:1]  # Exactly zero in a constant column, however large its value.
-    offset = shifted.mean(0)
-    scale = norm(shifted - offset[None], axis=0) / math.sqrt(len(X))
-    return Standardize(X[0] + offset, jnp.where(scale == 0, 1, scale))
-
-
-def unit_norm() -> UnitNorm:
-    """Scale each row to norm 1, leaving a zero row at zero. It has nothing to fit.
-
-    >>> print(je.features.unit_norm()([[3.0, 4.0], [0.0, 0.0]]))
-    [[0.6 0.8]
-     [0.  0. ]]
-    """
-    return UnitNorm()
 
 
 def random_fourier(key: Array, X: Any, size: int, *, bandwidth: Any = None) -> RandomFourier:
@@ -227,7 +98,7 @@ def random_fourier(key: Array, X: Any, size: int, *, bandwidth: Any = None) -> R
     >>> bool(abs(a @ b - jnp.exp(-0.5)) < 0.03)
     True
     """
-    key, names, X = as_key(key), names_of(X), _rows(X)
+    key, names, X = as_key(key), names_of(X), as_rows(X)
     if as_count("size", size, 2) % 2:
         raise ValueError(f"size must be even, but it is {size}.")
     what = f"A map of {X.shape[1]:,} columns to {size:,} random features"
@@ -253,7 +124,7 @@ def nystrom(
     >>> bool(jnp.allclose(features @ features.T, jnp.exp(-((X - X.T) ** 2) / 2)))
     True
     """
-    key, names, X = as_key(key), names_of(X), _rows(X)
+    key, names, X = as_key(key), names_of(X), as_rows(X)
     size = as_count("size", size, 1, len(X))
     if kernel is not None and (bandwidth is not None or not callable(kernel)):
         raise ValueError("kernel must be a function of two rows, and then takes no bandwidth.")
@@ -284,12 +155,6 @@ def _whiten(feature_map: Nystrom) -> tuple[Nystrom, Array]:
     change = matmul(fixed.T, matmul(gram - jax.lax.stop_gradient(gram), fixed))
     whitening = matmul(fixed, inverse_cholesky(jnp.eye(len(gram), dtype=gram.dtype) + change).T)
     return feature_map.replace(whitening=whitening), divide(values[0], largest)
-
-
-def _rows(X: Any) -> Array:
-    X = as_design(X)
-    require([finite("X", X)])
-    return X
 
 
 def _bandwidth(key: Array, X: Array, bandwidth: Any) -> Array:
