@@ -77,8 +77,7 @@ def bytes_on_each_device():
             jax.ShapeDtypeStruct(s, "f4", sharding=NamedSharding(mesh, P("a")))
             for s in (shape, shape[:-1])
         ]
-        options = {"memory": np.prod(shape)} if name == "rows" else {}  # A device's own rows.
-        fit = functools.partial(call, loss="square", regularizer=je.L2Penalty(0.1), **options)
+        fit = functools.partial(call, loss="square", regularizer=je.L2Penalty(0.1))
         compiled = jax.jit(fit).lower(*data).compile()
         whole = "f32[" + ",".join(map(str, shape))
         shares[f"{name} gathered"] = (

@@ -82,14 +82,14 @@ class Call(NamedTuple):
     def _circumstances(self, fit: Fit) -> Circumstances:
         task, data = self.task, self.task.data
         usual = data.X.dtype.type(default_tol(data.loss.smooth, data.X.dtype == np.float64))
-        restrained = Traits.of(task, self.batch).restrained
+        traits = Traits.of(task, self.batch)
         return fit._circumstances()._replace(
             has_outliers=_has_outliers(data.X),
-            lacks_class=data.intercept and (restrained or _lacks_a_class(data)),
+            lacks_class=data.intercept and (traits.restrained or _lacks_a_class(data)),
             solver=None if task.solver is None else type(task.solver).__name__,
             strict=not is_traced(task.stop) and bool(task.stop.tol < usual),
             has_float64=task.machine.float64,
-            may_widen=task.float64 is False,
+            may_widen=traits.float64 is False,
         )
 
 

@@ -127,13 +127,14 @@ def _with_native_derivative(traits: Traits, batch: Batch | None, task: Task, fit
 
 
 def _by_xla(traits: Traits, batch: Batch | None, task: Task, unrounded: Unrounded) -> Fit:
+    frozen = jax.tree.map(_frozen, task)
     if not is_traced(task.data):
-        return xla.solve(traits, batch, jax.tree.map(_frozen, task), unrounded)
+        return xla.solve(traits, batch, frozen, unrounded)
     # The search for the exact solution keeps no history, and takes all targets as one problem.
     is_plain = task.history_length is None and not are_independent(task.data)
-    if traits.planned and traits.exhaustive and is_plain:
+    if traits.planned and traits.exhaustive and is_plain and is_staged(frozen):
         return with_warning(_exact_if_differentiated(traits, batch, task))
-    fit = xla.solve(traits, batch, jax.tree.map(_frozen, task), {})
+    fit = xla.solve(traits, batch, frozen, {})
     plans = tuple(map(XlaPlan, derivative_plans(traits, task.machine)))
     return with_warning(attach(plans, batch, task.data, fit, task.stop.tol))
 

@@ -37,7 +37,7 @@ class Circumstances(NamedTuple):
         solver: The name of the caller's own solver, if there is one.
         strict: Whether `tol` is below its default.
         has_float64: Whether the device computes in float64.
-        may_widen: Whether the caller turned off the stage in float64.
+        may_widen: Whether the caller turned off the stage in float64; None if unknown.
     """
 
     dtype: Any
@@ -48,7 +48,7 @@ class Circumstances(NamedTuple):
     solver: str | None = None
     strict: bool = False
     has_float64: bool = True
-    may_widen: bool = False
+    may_widen: bool | None = None
 
 
 def failure_report(status: ArrayLike, known: Circumstances) -> str:
@@ -97,6 +97,11 @@ def _why_stalled(known: Circumstances) -> str:
         return (
             "the columns are nearly collinear or far apart in scale. Standardise them, or "
             "regularise more."
+        )
+    if known.may_widen is None:
+        return (
+            "rounding in float32 hides the rest. Pass float64=True if you turned that off, or else "
+            "use float64 data, with JAX_ENABLE_X64=1."
         )
     if known.may_widen:
         return "rounding in float32 hides the rest. Pass float64=True, or use float64 data."

@@ -16,6 +16,8 @@ from jaxerm.regularizers._base import is_semismooth, terms_of
 from jaxerm.regularizers._terms import Terms
 from jaxerm.solvers import Newton, Solver, Spectral
 
+_ENTRIES_WORTH_SHARDING = 2**24
+
 
 class Traits(NamedTuple):
     """The facts about one member from which the plan chooses."""
@@ -67,8 +69,10 @@ class Traits(NamedTuple):
     """Whether all values but X's were concrete, and so have been checked."""
     sharded: bool
     """Whether some array is divided among devices."""
+    split_rows: bool
+    """Whether one large X is, or inside `jit` may be, divided among devices by its rows."""
     float64: bool | None
-    """The caller's word on falling back on float64."""
+    """Whether to fall back on a float64 copy of X. Rows that are split have no room for one."""
     given_itemsize: int
     """That of the user's X."""
     rounded: bool = False
@@ -111,6 +115,8 @@ class Traits(NamedTuple):
             np.asarray(stop.tol) <= data.X.dtype.type(default_tol(loss.smooth, float64))
             and np.asarray(stop.max_steps) >= Newton.default_steps
         )
+        is_large = batch is None and stored_entries(X) >= _ENTRIES_WORTH_SHARDING
+        split_rows = is_large and task.machine.devices > 1 and (is_traced(X) or is_sharded(X))
         return cls(
             n=data.X.shape[-2],
             d=data.X.shape[-1],
@@ -142,6 +148,7 @@ class Traits(NamedTuple):
             warm=task.init is not None,
             exhaustive=exhaustive,
             sharded=is_sharded(task),
-            float64=task.float64,
+            split_rows=split_rows,
+            float64=False if split_rows and task.float64 is None else task.float64,
             checked=not is_traced(task.with_data(X=None)),
         )

@@ -59,7 +59,7 @@ def corrected_bound(
     def attempt(state: _Attempts) -> _Attempts:
         kept = jnp.where(jnp.abs(duals) >= (state.made == 1) * least, duals, 0)
         kept = problem.loss._dual_feasible(kept, problem.sign, None)
-        blur = jnp.where(state.made == 2, NULL_UNITS * data_eps, 0).astype(gap.dtype)
+        blur = (state.made == 2).astype(gap.dtype) * (NULL_UNITS * data_eps)
         found = _corrected_gap(problem, primal, kept, _BUDGET * allowed, blur)
         return _Attempts(jnp.fmin(found, state.gap), state.made + 1)
 

@@ -56,6 +56,6 @@ def test_gradients_inside_shard_map(on_four):
 
 @pytest.mark.parametrize(("split", "most"), [("rows", 0.25), ("batch", 0.15)])
 def test_each_device_holds_its_share(on_four, split, most):
-    """Given that budget, a device needs no more than its own rows. It takes a batch in chunks."""
+    """A device needs no more than its own rows. It takes a batch in chunks."""
     assert 0 < on_four[split] < most
     assert not on_four[f"{split} gathered"]

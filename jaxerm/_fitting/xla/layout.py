@@ -28,6 +28,8 @@ COSTLY_HESSIAN = 2**24
 _LEAST_RANK, _LARGEST_RANK = 4, 128
 LONG_SUM = 2**14
 """Beyond this many rows, a float32 sum that adds in sequence drifts."""
+_BLOCKS = 16
+"""A program holds several copies of a block of rows, so the budget must hold this many."""
 _FEW_COLUMNS, _FEW_ENTRIES = 16, 2**18
 """Rows this short make slow products, and an X this small is cheap to transpose."""
 
@@ -56,8 +58,8 @@ def choose_linear_solver(traits: Traits, size: int) -> LinearSolver:
 
 def choose_form(traits: Traits, machine: Machine, *, row_space: bool, few_products: bool) -> Form:
     n, d, few_products = traits.n, traits.dense_columns, few_products and traits.outputs == 1
-    # A block's copy may take an eighth of the budget.
-    block = min(max(traits.memory // (8 * (d + 1) * traits.itemsize), 1), n)
+    block = max(traits.memory // (_BLOCKS * (d + 1) * traits.itemsize), 1)
+    block = min(block, n // _BLOCKS if traits.split_rows else n) or 1
     drifts = machine.sequential_sums and n > LONG_SUM and traits.itemsize == 4
     is_long = few_products and d > _FEW_COLUMNS and n * d > _FEW_ENTRIES
     row_major = not machine.sequential_sums or block < n or is_long

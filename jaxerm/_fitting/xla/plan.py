@@ -34,7 +34,7 @@ _WIDE_CHUNK = 8
 _LARGEST_HESSIAN = 2048
 _ADVICE = 4 / 3
 """Blocks and copies grow with the budget, up to a quarter of it, so advice must allow for them."""
-_LAST_STAGE_BYTES = 2**25
+_LAST_STAGE_BYTES, _LAST_STAGE_BYTES_ON_CPU = 2**25, 2**23
 """Few members reach the last stage, so the scratch memory that `jit` reserves for it is small."""
 
 
@@ -188,7 +188,8 @@ def _last_stage(traits: Traits, batch: Batch | None, machine: Machine) -> Stage:
     member = layout.newton_bytes(traits, form, linear_solver)
     chunk = _chunk(traits, batch, form, member)
     if not traits.absent and traits.planned:
-        chunk = min(chunk, max(_LAST_STAGE_BYTES // member, 1))
+        room = _LAST_STAGE_BYTES if machine.cache is None else _LAST_STAGE_BYTES_ON_CPU
+        chunk = min(chunk, max(room // member, 1))
     solver, checks = last_solver(traits, linear_solver), choose_checks(traits, form, linear_solver)
     stage = Stage(solver, form, linear_solver, chunk, not traits.checked)
     return stage._replace(widened=traits.is_copy, checks=checks)
