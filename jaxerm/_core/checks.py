@@ -83,11 +83,12 @@ def finite(name: str, value: Any) -> Requirement:
 
 def nonfinite_entries(X: Any) -> tuple[np.ndarray, ...]:
     """List the rows, columns and values of the NaN and infinite entries of a dense or CSR array."""
-    values = X.reshape(-1) if isinstance(X, np.ndarray) else X.data
-    places = np.flatnonzero(~np.isfinite(values))
     if isinstance(X, np.ndarray):
-        return *np.divmod(places, X.shape[1]), values[places]
-    return np.searchsorted(X.indptr, places, "right") - 1, X.indices[places], values[places]
+        rows = np.flatnonzero(~np.isfinite(X).all(1))
+        some, columns = np.nonzero(~np.isfinite(X[rows]))
+        return rows[some], columns, X[rows[some], columns]
+    places = np.flatnonzero(~np.isfinite(X.data))
+    return np.searchsorted(X.indptr, places, "right") - 1, X.indices[places], X.data[places]
 
 
 def sparse_finite(X: Any) -> Any:

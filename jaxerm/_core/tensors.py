@@ -30,7 +30,7 @@ def from_tensors(value: Any) -> Any:
         value = value.float() if value.is_floating_point() and value.itemsize < 4 else value
         if "sparse" in str(value.layout):
             return _as_scipy(value.cpu().to_sparse_coo().coalesce())
-        stays = value.is_cuda and value.itemsize <= 4 and jax.default_backend() == "gpu"
+        stays = value.is_cuda and value.itemsize <= 4 and jax.devices()[0].platform == "gpu"
         value = value.contiguous() if stays else value.cpu()
     if value.__dlpack_device__()[0] == _CPU and "bfloat" not in str(getattr(value, "dtype", "")):
         return np.from_dlpack(value)  # JAX would round float64, and copy what is not aligned.

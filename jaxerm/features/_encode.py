@@ -207,12 +207,12 @@ def _levels(name: Any, column: Any) -> Names:
 
 
 def _dense(parts: Iterator[Any], starts: np.ndarray, shape: tuple[int, int], dtype: Any) -> Any:
-    X = np.zeros(shape, dtype)
+    X = np.zeros(shape, dtype, order="F")
     for j, end, (places, values) in zip(starts, starts[1:], parts, strict=False):
         if places is None:
             X[:, j] = values
         elif end > j:
-            X[np.arange(len(X)), j + places] = values
+            X.T.reshape(-1)[(j + places) * len(X) + np.arange(len(X))] = values
     return X
 
 

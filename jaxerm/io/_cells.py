@@ -50,7 +50,7 @@ def key(cell: str) -> str:
 
 def is_number(cell: str) -> bool:
     """Tell whether a cleaned cell is a number under either decimal mark."""
-    return any(pattern.fullmatch(cell) for pattern in _NUMBER.values())
+    return bool(_NUMBER["."].fullmatch(cell) or _NUMBER[","].fullmatch(cell))
 
 
 def to_number(cell: str, decimal: str = ".") -> float:

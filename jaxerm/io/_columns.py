@@ -53,8 +53,8 @@ def read_cells(
         if _TOTAL.fullmatch(key(as_text(last := firsts.iloc[-1]))) and (firsts == last).sum() == 1:
             row = f"{file.name}, line {frame.index[-1]}"
             raise ValueError(f"{row}: {last!r} seems to sum up the other rows. Remove that row.")
-    frame = pd.concat([f.set_axis(range(len(names)), axis=1) for f in frames], ignore_index=True)
-    columns = dict(frame.items())
+    frames = [frame.set_axis(range(len(names)), axis=1).reset_index(drop=True) for frame in frames]
+    columns = dict((pd.concat(frames, ignore_index=True) if frames[1:] else frames[0]).items())
     if decimal is None:
         words = {j: columns[j].unique() for j in numeric if columns[j].dtype.kind == "O"}
         found = [(j, s) for j in words for s in words[j] if isinstance(s, str)]
@@ -82,6 +82,8 @@ def interpreted(
     codes, found = pd.factorize(cells)
     found = found.tolist()
     words = [clean(as_text(cell)) for cell in found]
+    if {word.lower() for word in words} <= {"true", "false"}:  # As pandas and Python write them.
+        words = [word.capitalize() for word in words]
     gaps = _cells.MISSING - {"-"} if "+" in words else _cells.MISSING  # Beside "+", it is a class.
     numbers = np.full(len(found) + 1, np.nan)  # The last is for the code -1 of a missing cell.
     for k, (cell, word) in enumerate(zip(found, words, strict=True) if decimal else ()):

@@ -1,5 +1,6 @@
 """A table's cells as a pandas frame: from delimited text, ARFF, Excel or Parquet."""
 
+import collections
 import contextlib
 import csv
 import dataclasses
@@ -18,7 +19,7 @@ from jaxerm.io._header import SAMPLE_ROWS, Row, find_header, usual_width
 from jaxerm.io._open import File, damage_named
 from jaxerm.io._options import TEXT_OPTIONS, Guess
 
-_SAMPLE_CELLS, _CHUNK_CELLS, _CHUNK_ROWS = 20_000, 2**19, 256
+_SAMPLE_CELLS, _CHUNK_CELLS, _CHUNK_ROWS = 4000, 2**19, 256
 _GAPS = {form for mark in MISSING - {"-"} for form in (mark, mark.upper())} | {"NaN"}
 _EXACT: Any = {"float_precision": "round_trip"} if NumpyVersion(pd.__version__) < "3.1.0" else {}
 """Before 3.1, pandas' default parser may get the last digit wrong."""
@@ -215,10 +216,8 @@ class _Text(NamedTuple):
         file, start = self.file, self.sample[0].line
         count, widest = file.count_lines() - start + 1, max(len(row.cells) for row in self.sample)
         check_dense_size(file.name, (count, self.width - 1), 8, file.options.limit)
-        frame, lines = None, file.lines(start)
-        with contextlib.suppress(pd.errors.ParserError):  # The check below names the line.
-            frame = self._parse(widest + 1, texts, decimal)
-        if frame is not None and (is_by_line := len(frame) == count):
+        frame, lines = self._like_sample(widest + 1, texts, decimal), file.lines(start)
+        if is_by_line := len(frame) == count:
             last = frame[max(set(range(self.width)) - self.padding)]
             spare = frame[[*self.padding, *range(self.width, widest + 1)]].notna().any(axis=1)
             unsure = spare | last.isna() | (last == "") | self.is_arff
@@ -230,29 +229,48 @@ class _Text(NamedTuple):
             widest = max(widest, len(row.cells))
         if comments := [row.line for row in others if row.is_comment and not self.is_arff]:
             self.notes.append(Guess(f"Passed over comments, on line {listed(comments)}."))
-        if frame is None:
-            frame, is_by_line = self._parse(widest, texts, decimal), False
+        frame = frame if is_by_line else self._in_chunks(widest + 1, texts, decimal)
         frame.index = frame.index + start if is_by_line else pd.Index(starts)
         return frame.drop([row.line for row in others]) if others else frame
 
-    def _parse(self, width: int, texts: Collection[int], decimal: str | None) -> pd.DataFrame:
-        gaps = {j: _GAPS if j < self.width else [""] for j in range(width) if j not in texts}
+    def _like_sample(self, width: int, texts: Collection[int], decimal: str | None) -> Any:
+        """Parse on all cores, if each column is throughout what it is in the sample."""
+        rows, plain = (
+            [row.cells for row in self.sample[:12]],
+            re.compile(rf"[-+\deE{decimal or ''}]*"),
+        )
+        words = {
+            j
+            for cells in rows
+            for j, s in enumerate(cells)
+            if not plain.fullmatch(s) and s not in _GAPS
+        }
+        kinds = collections.defaultdict(
+            lambda: "float64", dict.fromkeys({*words, *texts}, "category")
+        )
+        gaps = _GAPS & {"", "NA", *itertools.chain(*rows)}  # pandas pays for each, by column.
+        encoding, skip = self.file.encoding.replace("ascii", "utf-8"), self.sample[0].line - 1
+        with contextlib.suppress(ValueError):
+            how = self._dialect(width, texts, decimal, gaps) | {"compression": None, "dtype": kinds}
+            return pd.read_csv(self.file.path.resolve(), encoding=encoding, skiprows=skip, **how)
+        return ()
+
+    def _in_chunks(self, width: int, texts: Collection[int], decimal: str | None) -> pd.DataFrame:
+        """Let each chunk have its own types, so that one odd cell makes few others text."""
+        how = self._dialect(width, texts, decimal, _GAPS) | {"dtype": dict.fromkeys(texts, object)}
         with self.file.text() as text:
-            for _ in range(self.sample[0].line - 1):
-                text.readline()
-            chunks = pd.read_csv(
-                text,
-                sep=r"\s+" if self.delimiter == " " else self.delimiter,
-                decimal=decimal or "\x01",  # Until the mark is known, fractions stay text.
-                names=range(width),
-                index_col=False,
-                dtype=dict.fromkeys(texts, object),
-                na_values=gaps,
-                keep_default_na=False,
-                skipinitialspace=True,
-                skip_blank_lines=False,
-                low_memory=False,
-                chunksize=max(_CHUNK_CELLS // width, _CHUNK_ROWS),
-                **_EXACT,
-            )
-            return pd.concat(chunks)
+            collections.deque(itertools.islice(text, self.sample[0].line - 1), 0)
+            rows = max(_CHUNK_CELLS // width, _CHUNK_ROWS)
+            return pd.concat(pd.read_csv(text, low_memory=False, chunksize=rows, **how))
+
+    def _dialect(self, width: int, texts: Collection[int], decimal: Any, gaps: set) -> dict:
+        return _EXACT | {
+            "sep": r"\s+" if self.delimiter == " " else self.delimiter,
+            "decimal": decimal or "\x01",  # Until the mark is known, fractions stay text.
+            "names": range(width),
+            "index_col": False,
+            "na_values": {j: gaps if j < self.width else "" for j in {*range(width)} - {*texts}},
+            "keep_default_na": False,
+            "skipinitialspace": True,
+            "skip_blank_lines": False,
+        }

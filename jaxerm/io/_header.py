@@ -44,8 +44,15 @@ def find_header(
     width, header, wanted = usual_width(sample), file.options.header, set(map(key, known))
     body = [row.cells for row in sample if len(row.cells) == width]
     columns = list(zip(*(body[1:] or body), strict=True))
-    numeric = [2 * sum(map(is_number, c)) > sum(key(s) not in MISSING for s in c) for c in columns]
-    seen = [collections.Counter(map(key, column)) for column in zip(*body, strict=True)]
+    words = [[key(cell) for cell in column if not is_number(cell)] for column in columns]
+    numeric = [
+        len(c) - len(w) > sum(s not in MISSING for s in w)
+        for c, w in zip(columns, words, strict=True)
+    ]
+    seen = [
+        collections.Counter(() if numeric[j] else (key(cells[j]) for cells in body))
+        for j in range(width)
+    ]
 
     def fits(row: Row) -> list[bool]:
         """Mark the filled cells that are of their column's kind: a number or a known category."""

@@ -65,6 +65,8 @@ def _is_amount(labels: np.ndarray, options: Options) -> bool:
     A command must choose a loss, and so asks about any number of whole numbers. A measurement in
     whole units has many values that occur once, and gaps in its range.
     """
+    if len(first := np.unique(labels[:1000])) > 3 and np.any(first % 1):  # This spares a long sort.
+        return True
     values, counts = np.unique(labels, return_counts=True)
     count, size = len(values), len(labels)
     if count <= 2:

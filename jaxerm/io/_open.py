@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
+import numpy as np
+
 from jaxerm._core.arrays import check_dense_size
 from jaxerm.io._options import Guess, Options
 
@@ -27,7 +29,7 @@ class File(NamedTuple):
     form: str
     """"text", "NPZ", "Parquet" or "Excel"."""
     options: Options
-    encoding: str | None = None
+    encoding: str = ""
 
     @contextlib.contextmanager
     def text(self) -> Iterator[TextIO]:
@@ -49,14 +51,15 @@ class File(NamedTuple):
 
     def count_lines(self) -> int:
         """Count the lines, and refuse a NUL, at which pandas would silently end a cell."""
-        count, last = 0, "\n"
+        count, last = 0, b"\n"
         with self.text() as text:
-            while block := text.read(_BLOCK):
-                if (place := block.find("\0")) >= 0:
-                    line = count + block.count("\n", 0, place) + 1
+            while block := text.read(_BLOCK // 8).encode():
+                if (place := block.find(0)) >= 0:
+                    line = count + block.count(b"\n", 0, place) + 1
                     raise ValueError(f"{self.name} is damaged: line {line} has a NUL character.")
-                count, last = count + block.count("\n"), block[-1]
-        return count + (last != "\n")
+                count += np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n"))
+                last = block[-1:]
+        return int(count) + (last != b"\n")
 
 
 def open_file(name: str, copy: Path, options: Options, notes: list[str]) -> File:

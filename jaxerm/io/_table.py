@@ -138,6 +138,8 @@ def _names_rows(
         return bool(counts and len(own) >= _FEWEST_ROWS)
     if j > 0 and not (heading and is_called_so):
         return False
+    if not is_numeric and len(column.categories) < files.searchsorted(1):
+        return False
     values = column if is_numeric else column.codes
     exact = np.abs(values) < 2**53  # Longer identifiers may be rounded to equal floats.
     if len(np.unique(files[exact] + 1j * values[exact])) < exact.sum():

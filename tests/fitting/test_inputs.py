@@ -130,7 +130,7 @@ def test_containers(convert):
 
 def test_sparse_data_too_large_to_make_dense():
     with pytest.raises(ValueError, match="JAXERM_DENSE_LIMIT"):
-        je.features.standardize(scipy.sparse.csr_array((10**6, 10**6)))
+        je.features.random_fourier(jax.random.key(0), scipy.sparse.csr_array((10**6, 10**6)), 2)
 
 
 @pytest.mark.slow

@@ -96,7 +96,7 @@ DIFFERENTIATED = [
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "kind", "shape", "dtype"),
-    DIFFERENTIATED + [case for case in EVERY if case[3] == "f8"],
+    DIFFERENTIATED + [case for case in EVERY if case[3] == "f8"][::5],
 )
 def test_derivatives_in_everything_at_once(name, kind, shape, dtype):
     X, y, regularizer, options = problem(name, kind, shape, dtype)

@@ -25,7 +25,7 @@ _SHORTEST_PATH, _FEWEST_ANCHORS, _MEMBERS_PER_ANCHOR = 48, 16, 8
 _MOST_ANCHORS_IN_CACHE, _MOST_ANCHORS = 64, 1024
 _BUSY_SCORES = 2**24
 """A batch with this many scores fills an accelerator."""
-_CHUNK_BYTES = 2**24
+_CHUNK_BYTES = 2**23
 """A CPU divides the operations of a chunk this large among its cores."""
 _SHARED_CHUNK = 128
 """Below this length, products that a chunk shares lose more than a CPU's cache gains."""
