@@ -20,6 +20,10 @@ _HOMES = {
     "standard_errors": "_selection",
     "StandardErrors": "_selection",
     "leave_one_out": "_selection",
+    "Conformal": "_selection",
+    "conformal": "_selection",
+    "influence": "_selection",
+    "leave_one_out_scores": "_selection",
     "Complexity": "_complexity",
     "ConvergenceError": "_fitting",
     "ConvergenceWarning": "_fitting",
@@ -109,12 +113,16 @@ if TYPE_CHECKING:
     from jaxerm._fitting import largest_l1_penalty as largest_l1_penalty
     from jaxerm._fitting import risk as risk
     from jaxerm._fitting import sweep as sweep
+    from jaxerm._selection import Conformal as Conformal
     from jaxerm._selection import CrossValidation as CrossValidation
     from jaxerm._selection import StandardErrors as StandardErrors
     from jaxerm._selection import bootstrap as bootstrap
+    from jaxerm._selection import conformal as conformal
     from jaxerm._selection import cross_validate as cross_validate
     from jaxerm._selection import cross_validate_batch as cross_validate_batch
+    from jaxerm._selection import influence as influence
     from jaxerm._selection import leave_one_out as leave_one_out
+    from jaxerm._selection import leave_one_out_scores as leave_one_out_scores
     from jaxerm._selection import standard_errors as standard_errors
     from jaxerm._studies import Decomposition as Decomposition
     from jaxerm._studies import Prediction as Prediction

@@ -115,6 +115,8 @@ def _not_two_classes(found: np.ndarray) -> str:
         remedy = "Pass `y == positive_label` to say which class that is."
     elif found.dtype.kind == "f" and np.any(found % 1):
         remedy = "For a quantity use a regression loss, such as 'square'."
+        if found.min() >= 0 and found.max() <= 1:
+            remedy = "For proportions or soft labels use 'binomial', with any trials as weights."
     else:
         remedy = (
             f"For all {len(found)} classes use the 'softmax' loss or "

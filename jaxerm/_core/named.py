@@ -1,7 +1,7 @@
 """Arrays that remember the column names, and any pandas index, of the frame that they came from.
 
 Feature maps return these, so that their results index and multiply as arrays do, while a fit still
-learns the names. Selecting rows keeps the names, and any other operation drops them.
+learns the names. Selecting rows, copying, casting and pickling keep them, and all else drops them.
 """
 
 import functools
@@ -19,16 +19,32 @@ class Named:
     def __getitem__(self, key: Any) -> Any:
         part = super().__getitem__(key)  # type: ignore[misc]
         rows, *others = key if isinstance(key, tuple) and key else (key,)
-        are_rows = all(isinstance(other, slice) and other == slice(None) for other in others)
+        are_rows = rows is not ... and all(
+            other is ... or (isinstance(other, slice) and other == slice(None)) for other in others
+        )
         if self.feature_names and are_rows and np.ndim(part) == 2:
             part.feature_names = self.feature_names
             if self.row_index is not None:
                 part.row_index = self.row_index[np.arange(len(self.row_index))[rows]]
         return part
 
+    def copy(self, *arguments: Any, **options: Any) -> Any:
+        return self._like(super().copy(*arguments, **options))  # type: ignore[misc]
+
+    def astype(self, *arguments: Any, **options: Any) -> Any:
+        return self._like(super().astype(*arguments, **options))  # type: ignore[misc]
+
+    def _like(self, other: Any) -> Any:
+        if isinstance(other, Named):
+            other.feature_names, other.row_index = self.feature_names, self.row_index
+        return other
+
 
 class NamedArray(Named, np.ndarray):
     """A NumPy array of shape (n, d) with `feature_names`."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return named, (np.asarray(self), self.feature_names, self.row_index)
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         return np.asarray(array)[()] if return_scalar or not array.ndim else np.asarray(array)

@@ -31,6 +31,8 @@ def unindexed_frame(value: Any) -> Any:
         return None
     import narwhals
 
+    if type(value).__name__ == "RecordBatch":  # narwhals takes only Arrow's tables.
+        value = sys.modules["pyarrow"].table(value)
     frame = narwhals.from_native(value, pass_through=True)
     if isinstance(frame, narwhals.LazyFrame):
         raise ValueError(f"A {type(value).__name__} has no values yet. Collect it first.")
@@ -192,7 +194,7 @@ def check_categories(X: Any, name: str = "X") -> None:
         if is_pandas(part) and part.ndim == 2:
             kinds = enumerate(part.dtypes)
             others += [
-                part.columns[j] for j, k in kinds if k.kind == "O" and _is_coded(part.iloc[:, j])
+                part.columns[j] for j, k in kinds if k.kind in "OU" and _is_coded(part.iloc[:, j])
             ]
         elif (frame := unindexed_frame(part)) is not None:
             schema = frame.schema.items()
@@ -208,4 +210,5 @@ def check_categories(X: Any, name: str = "X") -> None:
 def _is_coded(column: Any) -> bool:
     if column.dtype.name == "category":
         return not set(column.cat.categories) <= {0, 1}
-    return sys.modules["pandas"].api.types.infer_dtype(column) == "string"
+    kind = sys.modules["pandas"].api.types.infer_dtype(column)
+    return kind == "string" or column.dtype.name.startswith("dictionary")

@@ -22,6 +22,7 @@ PATHS = {
         "_fitting.diagnosis": "Diagnosis",
         "_fitting.result": "Status ConvergenceWarning ConvergenceError Fit",
         "_fitting.status": "Status ConvergenceWarning ConvergenceError",
+        "_selection.coverage": "Conformal",
         "_selection.inference": "StandardErrors",
         "_selection.resampling": "CrossValidation",
         "_studies._decomposition": "Decomposition",
@@ -64,6 +65,7 @@ PATHS = {
     "jaxerm.io": {"io._read": "Dataset", "io._records": "Record"},
     "jaxerm.losses": {
         "losses._base": "Loss MarginLoss RegressionLoss",
+        "losses._binomial": "Binomial NegativeBinomial",
         "losses._log_link": "Poisson Gamma Tweedie",
         "losses._margin": "Quadratic Logistic Hinge SquaredHinge Exponential ModifiedHuber "
         "SmoothedHinge Perceptron ZeroOne Ramp",

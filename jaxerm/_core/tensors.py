@@ -21,7 +21,10 @@ def from_tensors(value: Any) -> Any:
 
     Half precision becomes float32, a sparse tensor a SciPy array, and no gradient flows back.
     """
-    if isinstance(value, list | tuple) and value and is_tensor(value[0]):
+    first = value
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
+    if first is not value and is_tensor(first):
         return [from_tensors(part) for part in value]
     if not is_tensor(value):
         return value

@@ -72,13 +72,13 @@ def _read_data(
     if kind == "fit_batch" and y.ndim > 1 and y.shape[1] != n:
         hint = " Pass y.T." if y.ndim == 2 and len(y) == n else ""
         raise ValueError(f"y must have shape (batch, {n}) to match X, but has {y.shape}.{hint}")
-    y, outputs = rows_last(y, rows(y) if kind == "fit_batch" else (n,), matrix=not loss._coupled)
+    y, outputs = rows_last(y, rows(y) if kind == "fit_batch" else (n,), matrix=not loss._multiclass)
     weights, offset = (
         None if value is None else to_exact_array(value, name)
         for name, value in (("weights", weights), ("offset", offset))
     )
     weights = read_weights(weights, rows(weights), dtype)
-    if loss._coupled:
+    if loss._multiclass:
         require(loss.requirements())
         y, classes = many_classes(y, loss.classes, _counted_rows(y, weights))
         loss = loss._for_classes(outputs := len(classes.labels))
@@ -206,7 +206,7 @@ def read_task(
         np.ndim(y) > 1 + batched_y if labelled_parts(y) or labelled_parts(offset) else False
     )
     by_member = {"weights": weights} | ({"y": y} if batched_y else {})
-    by_member |= {} if has_columns or loss._coupled else {"offset": offset}
+    by_member |= {} if has_columns or loss._multiclass else {"offset": offset}
     check_rows(X, () if kind == "fit" else by_member, y=y, weights=weights, offset=offset)
     by_feature = {"init": init, "lower": lower, "upper": upper}
     regularizer, (init, *bounds) = aligned(

@@ -108,8 +108,10 @@ def _lacks_a_class(data: Data) -> bool | None:
         return None
     y, counted = np.asarray(data.y), np.asarray(data.row_weights()) > 0
     counted = counted[..., None, :] if data.has_columns else counted
-    if data.loss._coupled:
+    if data.loss._multiclass:
         wanted = [y == k for k in range(data.loss._scores)]
+    elif data.loss.link == "sigmoid":
+        wanted = [y > 0, y < 1]
     else:
         wanted = [y > 0, y <= 0] if data.loss._classifies else [y != 0]
     return not all((rows & counted).any(-1).all() for rows in wanted)

@@ -36,8 +36,8 @@ def risk(
     0.5
     """
     loss = losses.get(loss)
-    vector = loss._coupled or bool(getattr(fit, "outputs", None))
-    labels = loss._coupled or has_classes(fit)
+    vector = loss._multiclass or bool(getattr(fit, "outputs", None))
+    labels = loss._multiclass or has_classes(fit)
     columns = vector and not labels
     by_member = ["weights", *["y"] * (not columns), *["offset"] * (not vector)]
     X = rows_for(fit, X, by_member, y=y, weights=weights, offset=offset)
@@ -103,6 +103,11 @@ def check_scale(loss: losses.Loss, link: str | None) -> None:
             f"{name} would compare y with the logarithm of the predicted mean, which is the fit's "
             "score. Use a loss with a log link, or a function of the predicted values."
         )
+    if "sigmoid" in (links := {link, loss.link}) and links & {"identity", "log"}:
+        raise ValueError(
+            f"{name} does not suit this fit: only the binomial loss reads a score as the log-odds "
+            "of a proportion. Use the fit's own loss, or a function of the predicted values."
+        )
     if link == "identity" and loss.link == "log":
         raise ValueError(
             f"{name} would take the fit's predicted values for their logarithms, since the fit has "
@@ -134,7 +139,7 @@ def mean_loss(loss: losses.Loss, y: Array, scores: Array, weights: Array, vector
     `vector` scores have the outputs last, and go with as many targets or with a label. Any axes of
     the loss's numbers are those of the members.
     """
-    columns = vector and not loss._coupled
+    columns = vector and not loss._multiclass
     loss = jax.tree.map(lambda a: a.reshape(a.shape + (1,) * (1 + columns)) if a.ndim else a, loss)
 
     def of_rows(scores: Array) -> Array:

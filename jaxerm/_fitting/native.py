@@ -34,7 +34,7 @@ _BY_OUTPUT = "y", "offset", "start", "right_sides"
 
 def coupled_outputs(data: Data) -> int:
     """Count the outputs of one problem. Targets that nothing ties are problems of their own."""
-    ties = data.loss._coupled or isinstance(data.regularizer, GroupL1Penalty | L1Ball | L2Ball)
+    ties = data.loss._multiclass or isinstance(data.regularizer, GroupL1Penalty | L1Ball | L2Ball)
     return data.outputs if data.outputs and ties else 1
 
 

@@ -116,7 +116,8 @@ class Fit(Result):
     def predict(self, X: Any, *, offset: Any = None) -> Any:
         """Return the fitted value for a regression, and the predicted label for a classifier.
 
-        With a log link the value is exp(score). Labels come as they were given, and text as a
+        With a log link the value is exp(score), and with the binomial loss its sigmoid.
+        Labels come as they were given, and text as a
         NumPy array. Of two classes, a score of 0 or more predicts the second. A member whose
         coefficients are NaN predicts no class: NaN, None, or an integer that is not a label. No
         boolean can say so, so with boolean labels it raises. Inside `jit`, `vmap` and `grad`, where
@@ -145,10 +146,10 @@ class Fit(Result):
 
     def predict_proba(self, X: Any, *, offset: Any = None) -> Array:
         """Return the probabilities of the `classes`, along a last axis."""
-        if self.link not in ("logit", "softmax"):
+        if self.link not in ("logit", "softmax", "sigmoid"):
             remedy = " If this one was, call fit.replace(link='logit')." * (self.link is None)
             raise ValueError(
-                f"predict_proba needs a fit made with the 'logistic' or 'softmax' loss.{remedy}"
+                f"predict_proba needs the 'logistic', 'softmax' or 'binomial' loss.{remedy}"
             )
         scores = self.scores(X, offset=offset)
         return _probabilities.sized(scores.size, self.link, scores)
@@ -221,12 +222,12 @@ class Fit(Result):
 
 def fitted_values(link: str, scores: Array) -> Array:
     """Turn a regression's scores into the values that it predicts."""
-    return _exponential.sized(np.size(scores), scores) if link == "log" else scores
+    return _means.sized(np.size(scores), link, scores) if link in ("log", "sigmoid") else scores
 
 
-@Formula
-def _exponential(scores: Array) -> Array:
-    return xp.exp(scores)
+@functools.partial(Formula, static=1)
+def _means(link: str, scores: Array) -> Array:
+    return xp.exp(scores) if link == "log" else _sigmoid(scores)
 
 
 @functools.partial(Formula, static=2)

@@ -67,7 +67,7 @@ class SmoothProblem(NamedTuple):
 
     def coefficients(self, x: Array) -> Array:
         """Change variables back, to `theta.ravel()` and any intercepts, after any batch axes."""
-        x = x - x.mean(-2, keepdims=True) if self.profile._coupled else x
+        x = x - x.mean(-2, keepdims=True) if self.profile._shift_invariant else x
         if self.centre is not None:
             intercept = x[..., -1] - matmul(x[..., :-1], self.centre)
             x = xp.concatenate([x[..., :-1], intercept[..., None]], -1)
@@ -109,10 +109,8 @@ class SmoothProblem(NamedTuple):
         return map_chunks(column, self.basis(), _COLUMNS_AT_ONCE).reshape(self.ridge.size, -1)
 
     def hessian(self, curvature: Array) -> Array:
-        """Return that of the mean loss. A row of the softmax has diag(p) - ppᵀ, for curvature p."""
-        if not self.profile._coupled:
-            return self.gram(lambda t: curvature * t)
-        return self.gram(lambda t: curvature * (t - (curvature * t).sum(-2, keepdims=True)))
+        """Return that of the mean loss."""
+        return self.gram(lambda t: curvature * self.profile._centred_step(curvature, t))
 
     @property
     def least_eigenvalue(self) -> float:
@@ -122,7 +120,9 @@ class SmoothProblem(NamedTuple):
     def inverse(self, hessian: Array) -> tuple[Array, Array]:
         """Invert the sum of a Hessian and the penalty's, and tell whether that can be done."""
         moving: Any = xp.ones(self.ridge.shape, bool)
-        if self.profile._coupled:  # The first output stays put where a common shift costs nothing.
+        if (
+            self.profile._shift_invariant
+        ):  # The first output stays put where a common shift costs nothing.
             moving = (self.ridge != 0) | (np.arange(len(moving)) > 0)[:, None]
         moving, hessian = moving.ravel(), hessian + xp.diag(self.ridge.ravel())
         scale = moving * divide(1, safe_sqrt(xp.diagonal(hessian)))

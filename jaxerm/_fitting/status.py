@@ -112,7 +112,7 @@ def _why_unbounded(known: Circumstances) -> str:
     if known.link == "log":
         whole = "the targets are all zero, so the intercept falls for ever. Drop the intercept."
         part = "the targets are all zero along a direction that nothing penalises. Add a penalty."
-    elif known.link in ("sign", "logit", "softmax"):
+    elif known.link in ("sign", "logit", "softmax", "sigmoid"):
         whole = (
             "a class has no rows, so the intercept falls for ever. Merge rare classes, or drop the "
             "intercept."

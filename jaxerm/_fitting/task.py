@@ -51,7 +51,7 @@ class Data(Module):
     @property
     def has_columns(self) -> bool:
         """Whether y has an axis of outputs, before that of the rows."""
-        return self.outputs is not None and not self.loss._coupled
+        return self.outputs is not None and not self.loss._multiclass
 
     def with_bounds(self, regularizer: Regularizer, outputs: int = 1) -> Regularizer:
         if self.bounds is None:

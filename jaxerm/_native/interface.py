@@ -3,7 +3,7 @@
 import enum
 from typing import NamedTuple
 
-VERSION = 3
+VERSION = 4
 MOST_AXES = 16
 
 INPUTS = (
@@ -22,7 +22,8 @@ RESULTS = (
 )
 LOSSES = (
     *("Square", "Huber", "Quadratic", "SquaredHinge", "ModifiedHuber", "SmoothedHinge"),
-    *("Logistic", "Exponential", "Poisson", "Gamma", "Tweedie", "Softmax"),
+    *("Logistic", "Exponential", "Poisson", "Gamma", "Tweedie"),
+    *("Binomial", "NegativeBinomial", "Softmax"),
     *("Hinge", "Absolute", "Pinball", "EpsilonInsensitive"),
 )
 

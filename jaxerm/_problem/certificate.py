@@ -28,7 +28,7 @@ class Primal(NamedTuple):
     def at(cls, problem: Problem, theta: Array, intercept: Array) -> Self:
         x = problem.point(theta, intercept)
         u, sizes = problem.loss_inputs(x), problem.input_sizes(x)
-        sizes = sizes + jnp.abs(u) if problem.loss._coupled else sizes
+        sizes = sizes + jnp.abs(u) if problem.loss._shift_invariant else sizes
         return cls(x, u, SCORE_UNITS * problem.eps * sizes + problem.centre_rounding(x))
 
     @property

@@ -85,7 +85,7 @@ def _corrected_gap(
     gradient, error = gradient_with_error(problem, duals)
     v, rounding = -problem.theta(gradient), problem.theta(error)
     wanted, reach = problem.model.subgradient(theta, v, rounding), rounding
-    if problem.loss._coupled:  # What is taken off one output's gradient goes to the others.
+    if problem.loss._shift_invariant:  # What is taken off one output's gradient goes to the others.
         each = (jnp.abs(v - wanted) + rounding).reshape(*problem.design.outputs, -1)
         reach = 2 * jnp.tile(each.sum(0), len(each))
         wanted = problem.model.subgradient(theta, v, reach)
@@ -116,7 +116,7 @@ def _corrected_gap(
     ends = (problem.loss.nearest_slope(kept * duals + side * share * room) for side in (-1, 1))
     v, rounding = jnp.where(corrected, wanted, v), rounding + problem.theta(leak)
     rounding *= ~corrected
-    if problem.loss._coupled:
+    if problem.loss._shift_invariant:
         v, rounding = _implied_by_others(problem, problem.theta(implied), v, rounding)
     gap = bound_by_entries(whole, primal, Dual(tuple(ends), kept * v, rounding))
     # No slopes can match the regularizer's pull along a direction that the rows do not see.

@@ -30,7 +30,9 @@ class DualPoint(NamedTuple):
     @classmethod
     def of(cls, problem: Problem, u: Array, duals: Array | None) -> Self:
         """Make the dual variables feasible. None stands for phi'(u)."""
-        is_derivative = duals is None and not (problem.design.intercept or problem.loss._coupled)
+        is_derivative = duals is None and not (
+            problem.design.intercept or problem.loss._shift_invariant
+        )
         s = problem.loss.phi_prime(u) if duals is None else duals
         s = s if is_derivative else problem.dual_feasible(s)
 

@@ -63,7 +63,7 @@ def newton_step(problem: Problem, active: ActiveSet, point: Point) -> tuple[Poin
 
 def redundant(problem: Problem, active: ActiveSet, diagonal: Array) -> Any:
     """Mark the coordinates that can be held, since `Problem.canonical` undoes their moves."""
-    if not problem.loss._coupled:
+    if not problem.loss._shift_invariant:
         return False
     (K,) = problem.design.outputs
     undone = jnp.tile(problem.regularizer._common_part(diagonal.reshape(K, -1))[1], K)

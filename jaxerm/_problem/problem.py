@@ -174,33 +174,37 @@ class Problem(Module):
     def coefficients(self, x: Array) -> Coefficients:
         """Change variables back to θ and the intercept."""
         theta, intercept = self.design.variables.coefficients(x, self.target_centre)
-        return theta, intercept - intercept.mean() if self.loss._coupled else intercept
+        return theta, intercept - intercept.mean() if self.loss._shift_invariant else intercept
 
-    # A coupled loss is blind to what the outputs have in common.
+    # A shift-invariant loss is blind to what the outputs have in common.
 
     def canonical(self, x: Array) -> Array:
         """Take off each feature's coefficients what they have in common, if that costs nothing."""
-        if not self.loss._coupled:
+        if not self.loss._shift_invariant:
             return x
         theta = self.theta(x).reshape(*self.design.outputs, -1)
         return self.with_theta(x, (theta - self.regularizer._common_part(theta)[0]).ravel())
 
     def redundant(self, moving: Array) -> Any:
         """Mark the first output's coordinate, wherever those of all the outputs are `moving`."""
-        if not self.loss._coupled:
+        if not self.loss._shift_invariant:
             return False
         each = self.design.split(moving)
         return self.design.join(jnp.zeros_like(each).at[0].set(each.all(0)))
 
     def normalized(self, u: Array) -> Array:
         """Give each row the constant at which the loss is a sum over the outputs."""
-        if not self.loss._coupled:
+        if not self.loss._shift_invariant:
             return u
         return self.loss._normalized(jnp.broadcast_to(u, self.design.scores_shape))
 
     def linearized(self, curvature: Array) -> Self:
         """Return the problem whose design has the Gram matrix that is the Hessian."""
-        return self.replace(design=self.design.centred(curvature)) if self.loss._coupled else self
+        return (
+            self.replace(design=self.design.centred(curvature))
+            if self.loss._shift_invariant
+            else self
+        )
 
     def factor(
         self,

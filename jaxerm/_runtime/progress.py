@@ -1,7 +1,7 @@
 """Running a batch in parts, under a progress bar."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -28,11 +28,20 @@ def in_parts(function: Callable[[Any], Any], members: Any, *, progress: bool, la
     length = parts_of(size)[1]
     with tqdm(total=size, desc=label, disable=jax.process_index() != 0) as bar:
 
-        def counted(part: Any) -> Any:
+        def advancing(part: Any) -> Any:
             if is_traced(result := function(part)):
                 raise ValueError("progress=True needs a call made outside jit, vmap and grad.")
             jax.block_until_ready(result)
             bar.update(min(length, size - bar.n))
             return result
 
-        return jax.device_put(map_parts(counted, members, length, staged=False))
+        return jax.device_put(map_parts(advancing, members, length, staged=False))
+
+
+def counted(items: Iterable[Any], progress: bool, label: str) -> Iterable[Any]:
+    """Return the items, with `progress` under a bar."""
+    if not progress:
+        return items
+    from tqdm.auto import tqdm
+
+    return tqdm(items, desc=label, disable=jax.process_index() != 0)

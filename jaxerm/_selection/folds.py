@@ -48,6 +48,8 @@ class Rows(NamedTuple):
 def read_folds(key: Any, folds: Any, rows: Rows) -> Folds:
     """Make folds from their number, each row's fold, a splitter, or pairs of index arrays."""
     n = len(rows.weights)
+    if isinstance(folds, Folds):
+        return _checked(folds, rows.weights)
     if hasattr(folds, "split") and not isinstance(folds, str):
         y = None if rows.y is None or is_traced(rows.y) else np.asarray(rows.y)
         X = np.empty((n, 0)) if is_traced(rows.X) else on_host(rows.X)
@@ -101,7 +103,7 @@ def _from_pairs(pairs: Iterable[Any], n: int) -> Folds:
 def _checked(folds: Folds, weights: Any) -> Folds:
     if not folds.count:
         raise ValueError("folds must hold some rows out.")
-    for k in range(0 if is_traced(weights) else folds.count):
+    for k in range(0 if is_traced(weights, folds) else folds.count):
         for part, own in zip(
             ("training", "held-out"), folds.weights(weights, np.array([k])), strict=True
         ):

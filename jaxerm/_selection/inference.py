@@ -3,6 +3,7 @@
 from typing import Any, Literal, Unpack, get_args
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from numpy.polynomial.chebyshev import chebinterpolate, chebval
@@ -10,7 +11,7 @@ from numpy.polynomial.chebyshev import chebinterpolate, chebval
 from jaxerm._core.arrays import to_exact_array
 from jaxerm._core.checks import is_traced, require, within
 from jaxerm._core.module import static
-from jaxerm._core.names import listed
+from jaxerm._core.names import check_rows, listed, numbered
 from jaxerm._core.result import Result
 from jaxerm._fitting import (
     Data,
@@ -69,7 +70,14 @@ class StandardErrors(Result):
         covariance: The covariance of `theta.ravel()`, followed by any intercept.
         robust: Whether it is the sandwich estimate.
         degrees_of_freedom: Those of Student's t, from which p-values and intervals come: the rows
-            less the coefficients. None means the normal law, where no variance was estimated.
+            less the coefficients, or the clusters less one. None means the normal law, where no
+            variance was estimated.
+        deviance: Twice the weighted sum of the losses, or None if the loss is no likelihood.
+        log_likelihood: That of the fitted model, with all its constants. It is None under sampling
+            weights, for the Tweedie loss, and where the deviance is.
+        aic: Akaike's criterion 2k - 2·log_likelihood, for k coefficients, or under a penalty their
+            effective number. As in statsmodels, k does not count a dispersion.
+        clustered: Whether the errors allow for dependence within clusters.
     """
 
     fit: Fit
@@ -78,6 +86,10 @@ class StandardErrors(Result):
     covariance: Array
     robust: bool = static(default=False)
     degrees_of_freedom: Array | None = None
+    deviance: Array | None = None
+    log_likelihood: Array | None = None
+    aic: Array | None = None
+    clustered: bool = static(default=False)
 
     @property
     def _freedom(self) -> Any:
@@ -118,11 +130,16 @@ class StandardErrors(Result):
         return terms | {"estimate": estimate, "stderr": stderr} | tests | ends
 
     def heading(self) -> str:
-        kind = "Robust" if self.robust else "Model-based"
+        kind = "Clustered" if self.clustered else "Robust" if self.robust else "Model-based"
         law = "the normal law" if self.degrees_of_freedom is None else "Student's t"
         if self.degrees_of_freedom is not None and not np.ndim(self.degrees_of_freedom):
             law += f" with {round(float(self.degrees_of_freedom), 1):,.10g} degrees of freedom"
         return f"{kind} standard errors, and 95% intervals from {law}"
+
+    def _details(self) -> str:
+        named = {"deviance": self.deviance, "log-likelihood": self.log_likelihood, "AIC": self.aic}
+        known = [f"{k} {v:.6g}" for k, v in named.items() if v is not None and not np.ndim(v)]
+        return "\n" * bool(known) + ", ".join(known)
 
 
 @takes_fit_options
@@ -134,12 +151,14 @@ def standard_errors(
     robust: bool = False,
     *,
     weight_kind: WeightKind | None = None,
+    clusters: Any = None,
     **options: Unpack[FitOptions],
 ) -> StandardErrors:
     """Fit as `fit` does, and estimate the covariance H⁻¹MH⁻¹, with H the objective's Hessian.
 
     Model-based errors take M and the loss's part of H from Fisher's information. They need the
-    square, logistic, softmax or a log-link loss; that of the square, gamma and Tweedie losses is
+    square, logistic, softmax, binomial or a log-link loss;
+    that of the square, gamma and Tweedie losses is
     scaled by Pearson's dispersion, over the residual degrees of freedom. `robust` errors take M
     from the rows' gradients (Huber, 1967; White's HC0), and serve any smooth loss.
 
@@ -151,7 +170,11 @@ def standard_errors(
         weight_kind: What the `weights` mean; needed if and only if there are some. "sampling"
             weights are inverse probabilities of selection, at any scale, and always give robust
             errors. "frequency" weights count repeated rows. "precision" weights divide each row's
-            variance, as in weighted least squares. Rows of weight zero never count.
+            variance, as in weighted least squares. Rows of weight zero never count. The trials of
+            the binomial loss are "precision" weights.
+        clusters: A label for each row. Rows that share one may depend on each other. The errors are
+            then robust, with M from the sums of the gradients in each of the G clusters, times
+            G/(G - 1) · (n - 1)/(n - k) (Liang and Zeger, 1986).
 
     >>> X, y = jnp.ones((4, 1)), jnp.array([1.0, 1.0, 3.0, 3.0])
     >>> je.standard_errors(X, y, "square").stderr.round(4).tolist()
@@ -162,12 +185,14 @@ def standard_errors(
     call = read_call("fit", X, y, loss, regularizer, **options)
     data, traits = call.task.data, Traits.of(call.task)
     _check_weight_kind(weight_kind, data.weights is not None)
-    robust, repeated = bool(robust) or weight_kind == "sampling", weight_kind == "frequency"
+    check_rows(X, y=y, clusters=clusters)
+    clusters, repeated = _read_clusters(clusters, data), weight_kind == "frequency"
+    robust = bool(robust) or weight_kind == "sampling" or clusters is not None
     _refuse_meaningless(data, traits, robust)
     fit = solve(call.task, unrounded=call.unrounded)
     plan = derivative_plans(traits, call.task.machine)[-1]
     weight = _total_weight(options.get("weights"), data)
-    found = estimate(plan, robust, repeated, data, fit, weight)
+    found = estimate(plan, robust, weight_kind, data, fit, weight, clusters)
     fit = call.described(fit)
     # Collinear columns may also be why the solver stopped short, so this comes before its warning.
     undetermined = eagerly(lambda fit, known: has_minimizer(fit) & ~known, fit, found.determined)
@@ -175,9 +200,24 @@ def standard_errors(
         raise ValueError(_why_undetermined(plan, repeated, *lax.stop_gradient((data, fit, weight))))
     call.warn_of_failures(fit)
     freedom = found.degrees_of_freedom if robust or data.loss._dispersed else None
-    return StandardErrors(
-        fit, found.stderr, found.intercept_stderr, found.covariance, robust, freedom
-    )
+    errors = found.stderr, found.intercept_stderr, found.covariance
+    statistics = found.deviance, found.log_likelihood, found.aic
+    return StandardErrors(fit, *errors, robust, freedom, *statistics, clusters is not None)
+
+
+def _read_clusters(clusters: Any, data: Data) -> Any:
+    """Number each row's cluster from 0."""
+    if clusters is None:
+        return None
+    if np.shape(clusters) != (shape := data.X.shape[:1]):
+        raise ValueError(f"clusters must have shape {shape}, but has shape {np.shape(clusters)}.")
+    if is_traced(clusters):
+        return jnp.unique(clusters, return_inverse=True, size=shape[0])[1].astype(np.int32)
+    index = numbered(clusters, "clusters")[1].astype(np.int32)
+    counted = index if is_traced(data.weights) else index[np.asarray(data.row_weights()) > 0]
+    if len(np.unique(counted)) < 2:
+        raise ValueError("clusters must have at least two values, in rows of positive weight.")
+    return index
 
 
 def _check_weight_kind(kind: Any, weighted: bool) -> None:
@@ -226,7 +266,7 @@ def _why_undetermined(
     names = fit.feature_names or range(len(found.features))
     columns = [names[j] for j in np.flatnonzero(found.features)]
     # The softmax spends a set of coefficients on each class but one.
-    sets = fit.theta.shape[-1] - 1 if data.loss._coupled and not columns else 1
+    sets = fit.theta.shape[-1] - 1 if data.loss._multiclass and not columns else 1
     size, spent = sets * (len(names) + data.intercept), sets * found.coefficients + LEAST_FREEDOM
     if repeated and weight <= spent:
         return (

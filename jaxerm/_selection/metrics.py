@@ -58,7 +58,7 @@ class Metric(Module):
             return y, fitted_values(data.loss.link, scores)
         own = namespace((y, self.labels))
         y, labels = own.asarray(y), own.asarray(self.labels)
-        if data.loss._coupled:
+        if data.loss._multiclass:
             given = labels[y.astype(np.int32)]
         else:
             given = own.where(y > 0, labels[..., 1], labels[..., 0])
@@ -73,7 +73,7 @@ class Metric(Module):
 
 def _accuracy(data: Data, scores: Array, weights: Array) -> Array:
     loss = losses.ZeroOne()
-    errors = loss._for_classes(scores.shape[-1]) if data.loss._coupled else loss
+    errors = loss._for_classes(scores.shape[-1]) if data.loss._multiclass else loss
     wrong = mean_loss(errors, data.y, scores, weights, data.outputs is not None)
     return 1 - wrong / (scores.shape[-1] if data.has_columns else 1)
 
@@ -88,7 +88,7 @@ def _auc(data: Data, scores: Array, weights: Array) -> Array:
     """With several classes or outputs, average each one's area against the rest."""
     y, scores = _by_output(data, stop_gradient(scores))
     positive = y > 0
-    if data.loss._coupled:
+    if data.loss._multiclass:
         positive = y == xp.arange(data.outputs, dtype=y.dtype)[:, None]
         scores = log_probabilities(scores, -2)
     each = (xp.broadcast_to(a, scores.shape).reshape(-1, len(weights)) for a in (positive, scores))
@@ -175,9 +175,9 @@ def _of_loss(loss: losses.Loss, data: Data) -> Metric:
     try:
         if any(number.ndim for number in jax.tree.leaves(loss)):
             raise ValueError("its numbers must be scalars.")
-        if data.loss._coupled:
+        if data.loss._multiclass:
             return Metric(loss._for_classes(data.outputs or 1))
-        if loss._coupled:
+        if loss._multiclass:
             raise ValueError("it needs a softmax fit.")
         return Metric(loss, valid=require([*loss.requirements(), loss._target_requirement(data.y)]))
     except ValueError as error:
@@ -225,7 +225,7 @@ def checked_value(metric: Metric, y: Any, predicted: Any, **weights: Any) -> Any
 def _class_probes(data: Data) -> list[np.ndarray]:
     """Return coded labels with the rows last, scores that get all right, and their negatives."""
     rows = np.arange(max(_PROBED_ROWS, 2 * (data.outputs or 1)))
-    if data.loss._coupled:
+    if data.loss._multiclass:
         y = rows % data.loss._scores
         perfect = 1.5 - (np.arange(data.loss._scores) - y[:, None]) % data.loss._scores
     else:
@@ -244,6 +244,7 @@ def _value_probes(data: Data) -> list[np.ndarray]:
     if not is_traced(data.y) and np.ptp(given := np.asarray(data.y, np.float64)) > 0:
         y = np.quantile(given, np.linspace(0, 1, _PROBED_ROWS), method="nearest")
     perfect = np.maximum(y, 1e-9 * y[-1]) if data.loss.link == "log" else y
+    perfect = np.clip(y, 1e-6, 1 - 1e-6) if data.loss.link == "sigmoid" else perfect
     backwards = perfect[::-1]
     found = [y, perfect, backwards, (backwards + perfect[0]) / 2, (backwards + perfect[-1]) / 2]
     if not data.has_columns:

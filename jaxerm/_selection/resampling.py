@@ -8,10 +8,10 @@ import numpy as np
 from jax import Array
 
 from jaxerm import losses
-from jaxerm._core.arrays import to_exact_array
+from jaxerm._core.arrays import to_array, to_exact_array
 from jaxerm._core.caller import warn
 from jaxerm._core.checks import is_staged, is_traced
-from jaxerm._core.names import check_rows
+from jaxerm._core.names import by_name, check_rows, is_pandas, names_of
 from jaxerm._core.namespace import xp
 from jaxerm._core.nan_derivative import nan_unless
 from jaxerm._core.result import Result
@@ -31,12 +31,12 @@ from jaxerm._runtime.chunks import map_parts, take
 from jaxerm._runtime.devices import on_all_devices, on_device
 from jaxerm._runtime.formula import Formula, eagerly
 from jaxerm._runtime.machine import refuse_oversized
-from jaxerm._runtime.progress import in_parts
+from jaxerm._runtime.progress import counted, in_parts
 from jaxerm._selection import ridge
 from jaxerm._selection.choice import choose
 from jaxerm._selection.folds import Folds, Rows, read_folds
 from jaxerm._selection.metrics import Metric, read_metric
-from jaxerm._selection.scoring import Scores, score_folds
+from jaxerm._selection.scoring import Scores, held_out_scores, score_folds
 from jaxerm.regularizers import Regularizer
 
 _MEMBER_COPIES = 16
@@ -48,7 +48,7 @@ _SCORE_BYTES = 24
 class CrossValidation(Result):
     """The held-out loss of each member of a sweep, and the best member refitted on all rows.
 
-    From `cross_validate_batch`, all but `fold` have a leading axis of targets.
+    From `cross_validate_batch`, all but `fold` have a leading axis of problems.
 
     Attributes:
         loss: The metric on the held-out rows, averaged over the folds, of shape (B,).
@@ -62,6 +62,8 @@ class CrossValidation(Result):
         fold_loss: The metric in each fold, of shape (folds, B).
         status: The `Status` of each of those fits.
         greater_is_better: Whether the metric is a score, such as R², and not a loss.
+        scores: Each row's out-of-fold score: that of the best member in the row's `fold`, with any
+            offset. It has shape (n,) or (n, K), and is NaN for a row that no fold held out.
     """
 
     loss: Array
@@ -73,6 +75,7 @@ class CrossValidation(Result):
     fold_loss: Array
     status: Array
     greater_is_better: Array | None = None
+    scores: Array | None = None
 
     @property
     def failed(self) -> Array:
@@ -157,11 +160,15 @@ def cross_validate_batch(
     progress: bool = False,
     **options: Unpack[FitOptions],
 ) -> CrossValidation:
-    """Do as `cross_validate` for each of many targets, y of shape (targets, n), on one X.
+    """Do as `cross_validate` for each of B problems, which share the folds.
 
-    They share the folds, which are not stratified, and any weights and offset. As many are taken
-    at a time as fit in `memory`. Outside `jit`, ridge regression takes one decomposition for each
-    fold, whatever the number of targets and strengths.
+    As in `fit_batch`, any of these may have a batch axis: y of shape (B, n), X of shape (B, n, d),
+    such as the layers of a network, and the weights or the offset, of shape (B, n). Pad narrower
+    designs with columns of zeros. The folds are stratified only if the problems share y.
+
+    Problems that differ in y alone are solved together, as many at a time as fit in `memory`.
+    Outside `jit`, ridge regression then takes one decomposition for each fold, whatever the number
+    of targets and strengths.
 
     >>> X = jax.random.normal(jax.random.key(0), (40, 2))
     >>> y = jnp.stack([X[:, 0], jnp.ones(40).at[::2].set(-1)])
@@ -196,10 +203,8 @@ def validate_one(
     """Do as `cross_validate`, but return the report of any failures with no warning."""
     call, batch = _read_sweep(procedure, X, y, loss, regularizer, options)
     check_rows(X, y=y, groups=procedure.groups, folds=procedure.folds)
-    data, labelled = call.task.data, call.classes is not None and not call.task.data.has_columns
-    y = transposed(data.y) if data.has_columns else data.y
-    rows = Rows(data.X, y, data.y if labelled else None, data.row_weights(), procedure.groups)
-    split = read_folds(procedure.key, procedure.folds, rows)
+    data = call.task.data
+    split = read_folds(procedure.key, procedure.folds, _rows_of(call, procedure.groups))
     _refuse_oversized_scores(split.count * batch.size)
     metric = read_metric(procedure.metric, data, call.classes)
     call = call._replace(task=on_all_devices(call.task))
@@ -211,23 +216,23 @@ def validate_many(
     procedure: Procedure, X: Any, y: Any, loss: Any, regularizer: Any, options: FitOptions
 ) -> tuple[CrossValidation, str]:
     """Do as `cross_validate_batch`, but return the report of any failures with no warning."""
-    if np.ndim(X) != 2 or np.ndim(y) < 2:
-        raise ValueError(
-            f"X must have shape (n, d) and y shape (targets, n), but they have {np.shape(X)} and "
-            f"{np.shape(y)}. For one target use cross_validate."
-        )
     weights, offset = options.get("weights"), options.get("offset", 0)
+    has_outputs = losses.get(loss)._multiclass or np.ndim(y) > 2
+    given = {"X": X, "y": y, "weights": weights, "offset": offset}
+    axes = {"X": 2, "y": 1, "weights": 1, "offset": 1 + has_outputs}
+    batched = {name: value for name, value in given.items() if _axes(value) > axes[name]}
+    if not batched:
+        raise ValueError(
+            "X, y, the weights or the offset must have a batch axis, but X has shape "
+            f"{np.shape(X)} and y shape {np.shape(y)}. For one problem use cross_validate."
+        )
+    if batched.keys() != {"y"}:
+        return _one_by_one(procedure, {"X": X, "y": y, **options}, batched, loss, regularizer)
     by_row = {"groups": procedure.groups, "folds": procedure.folds, "weights": weights}
     check_rows(X, ["y"], y=y, **by_row, offset=offset if np.ndim(offset) == 1 else None)
-    _refuse_batched(weights)
     many = read_call("fit_batch", X, y, _first_member(loss), None, weights=weights)
     targets, classes = many.task.data.y, many.classes
-    if np.ndim(offset) > (2 if many.task.data.outputs else 1):
-        raise ValueError(
-            f"offset has shape {np.shape(offset)}, but the targets share one offset. For one that "
-            "differs between them, call cross_validate on each."
-        )
-    loss = many.task.data.loss if many.task.data.loss._coupled else loss
+    loss = many.task.data.loss if many.task.data.loss._multiclass else loss
     first = eagerly(lambda y: y[0].T, targets)
     call, batch = _read_sweep(procedure, X, first, loss, regularizer, options)
     call = many._replace(task=on_all_devices(call.task))
@@ -235,7 +240,9 @@ def validate_many(
     rows = Rows(data.X, None, None, data.row_weights(), procedure.groups)
     split = read_folds(procedure.key, procedure.folds, rows)
     _refuse_oversized_scores(len(targets) * split.count * batch.size)
-    if classes is not None and not data.loss._coupled:  # A function gets the first target's labels.
+    if (
+        classes is not None and not data.loss._multiclass
+    ):  # A function gets the first target's labels.
         classes = classes._replace(labels=classes.labels[0])
     metric = read_metric(procedure.metric, data.replace(y=targets), classes)
     general = functools.partial(_score_targets, task, batch, metric, split, procedure.progress)
@@ -246,6 +253,62 @@ def validate_many(
     else:
         scores = general(targets)
     return _concluded(call, batch, targets, scores, split, metric, procedure.one_standard_error)
+
+
+def _axes(value: Any) -> int:
+    """Count the axes of an array, or of a list of arrays, frames or sparse matrices."""
+    return 1 + _axes(value[0]) if isinstance(value, list | tuple) and value else np.ndim(value)
+
+
+def _one_by_one(
+    procedure: Procedure, shared: dict[str, Any], batched: dict[str, Any], loss: Any, grid: Any
+) -> tuple[CrossValidation, str]:
+    """Cross-validate problems that share no design, each as a batch of members in each fold."""
+    if len(sizes := {len(value) for value in batched.values()}) > 1:
+        found = ", ".join(f"{name} has {len(value)}" for name, value in batched.items())
+        raise ValueError(f"Batch axes must have one length, but {found}.")
+    if "X" in batched:
+        if len(shapes := {np.shape(X) for X in batched["X"]}) > 1:
+            raise ValueError(
+                f"The designs must have one shape, but they have {sorted(shapes)}. Pad the "
+                "narrower ones with columns of zeros."
+            )
+        batched["X"] = by_name(batched["X"], names_of(batched["X"]), "X", "X[0]")
+
+    def member(k: int) -> dict[str, Any]:
+        return {name: a.iloc[k] if is_pandas(a) else a[k] for name, a in batched.items()}
+
+    def validate(own: dict[str, Any], procedure: Procedure) -> tuple[CrossValidation, str]:
+        options: Any = shared | own
+        X, y = options.pop("X"), options.pop("y")
+        return validate_one(procedure._replace(progress=False), X, y, loss, grid, options)
+
+    first: Any = shared | member(0)
+    call = _read_sweep(procedure, first.pop("X"), first.pop("y"), loss, grid, first)[0]
+    check_rows(shared["X"], groups=procedure.groups, folds=procedure.folds)
+    rows = _rows_of(call, procedure.groups)
+    rows = rows._replace(y=None, classes=None) if "y" in batched else rows
+    rows = rows._replace(weights=np.ones(len(rows.weights))) if "weights" in batched else rows
+    folds = read_folds(procedure.key, procedure.folds, rows)
+    procedure = procedure._replace(folds=folds, groups=None)
+    if is_staged(call.task, batched, folds):
+        arrays = {name: to_array(value, name) for name, value in batched.items()}
+        found, reports = jax.lax.map(lambda own: validate(own, procedure)[0], arrays), []
+    else:
+        problems = counted(range(sizes.pop()), procedure.progress, "problems")
+        each, failures = zip(*(validate(member(k), procedure) for k in problems), strict=True)
+        reports = [f"Problem {k}: {text}" for k, text in enumerate(failures) if text]
+        if len({(jax.tree.structure(one), one.fit.theta.shape) for one in each}) > 1:
+            raise ValueError("The problems must have the same classes. Declare them by Softmax(K).")
+        found = on_device(jax.tree.map(lambda *parts: np.stack(parts), *each))
+    same = take((found.fold, found.greater_is_better), 0)
+    return found.replace(fold=same[0], greater_is_better=same[1]), "\n".join(reports[:3])
+
+
+def _rows_of(call: Call, groups: Any) -> Rows:
+    data, labelled = call.task.data, call.classes is not None and not call.task.data.has_columns
+    y = transposed(data.y) if data.has_columns else data.y
+    return Rows(data.X, y, data.y if labelled else None, data.row_weights(), groups)
 
 
 def _read_sweep(
@@ -314,6 +377,7 @@ def _concluded(
     one_standard_error: bool,
 ) -> tuple[CrossValidation, str]:
     """Choose the best member, for each of any `targets`, and refit it."""
+    coefficients, scores = scores.coefficients, scores._replace(coefficients=None)
     unscored = is_traced(scores) or _warn_of_nan(scores)
     (members, merge), data = batch.split(call.task), call.task.data
     rule = batch, data.X.shape[1], bool(one_standard_error)
@@ -328,9 +392,12 @@ def _concluded(
     refit = call.solve()
     failures = call.failures(refit, scores.status)
     refit = _without_choice(refit, mean) if unscored else refit
+    if coefficients is not None:
+        coefficients = eagerly(lambda parts, k: [a[:, k] for a in parts], coefficients, best)
+    held_out = held_out_scores(call.task, call.batch, folds, coefficients)
     rest = call.task.data.regularizer, folds.fold, scores.loss, scores.status
     found = CrossValidation(
-        mean, stderr, best, refit, *on_device((*rest, metric.greater_is_better))
+        mean, stderr, best, refit, *on_device((*rest, metric.greater_is_better, held_out))
     )
     return found, failures
 

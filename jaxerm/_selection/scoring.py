@@ -44,15 +44,13 @@ class Scores(NamedTuple):
     mass: Any
     training_loss: Any = None
     """The training loss on the held-out rows, if that is not the metric."""
+    coefficients: Any = None
+    """Each fit's θ and intercept, for the offset that `_levelled` gives."""
 
 
 def score_folds(task: Task, batch: Batch, metric: Metric, folds: Folds, progress: bool) -> Scores:
     """Return scores of shape (folds, members)."""
-    if task.data.intercept and task.data.loss.link == "identity" and task.init is None:
-        data = task.data
-        task = task.with_data(offset=_with_level(data.y, data.offset, data.row_weights()))
-        if batch.varies("data.y"):
-            batch = batch._replace(varying=batch.varying | {"data.offset"})
+    task, batch = _levelled(task, batch)
     score = functools.partial(_score_some, task, batch, metric, folds)
     width = sweeps_at_once(Traits.of(task, batch), batch, task.machine)
     staged, every = is_staged(task, metric, folds), np.arange(folds.count, dtype=np.int32)
@@ -60,6 +58,47 @@ def score_folds(task: Task, batch: Batch, metric: Metric, folds: Folds, progress
         staged, width = False, 1  # Each fold then has rows of its own number.
     parts = functools.partial(map_parts, score, longest=width, staged=staged)
     return in_parts(parts, every, progress=progress, label="folds")
+
+
+def held_out_scores(task: Task, targets: Batch | None, folds: Folds, coefficients: Any) -> Array:
+    """Score each row by the first fold that held it out, given one member's `coefficients`.
+
+    For a batch of `targets` there are none, and each target's member is fitted in each fold.
+    """
+    task, targets = _levelled(task, targets)
+    data = task.data
+    if coefficients is None:
+
+        def refit(chosen: Any) -> Any:
+            fits = solve(task.with_data(weights=folds.weights(weights, chosen)[0][0]), targets)
+            return eagerly(lambda a, b: (a[None], b[None]), fits.theta, fits.intercept)
+
+        weights, every = data.row_weights(), np.arange(folds.count, dtype=np.int32)
+        coefficients = map_parts(refit, every, 1, is_staged(task, folds))
+    return _by_own_fold(bool(data.outputs), folds.fold, coefficients, data.X, data.offset)
+
+
+@functools.partial(Formula, static=1)
+def _by_own_fold(vector: bool, fold: Array, coefficients: Any, X: Any, offset: Any) -> Array:
+    def add(scores: Array, own: Any) -> tuple[Array, None]:
+        rows, found = fold == own[0], linear_scores(vector, *own[1], X, offset)
+        return xp.where(rows[:, None] if vector else rows, found, scores), None
+
+    scores = np.nan * linear_scores(vector, *stop_gradient((*take(coefficients, 0), X, offset)))
+    if not in_numpy():
+        return jax.lax.scan(add, scores, (jnp.arange(len(coefficients[0])), coefficients))[0]
+    for own in enumerate(zip(*coefficients, strict=True)):
+        scores = add(scores, own)[0]
+    return scores
+
+
+def _levelled(task: Task, batch: Any) -> tuple[Task, Any]:
+    data = task.data
+    if not (data.intercept and data.loss.link == "identity" and task.init is None):
+        return task, batch
+    if batch is not None and batch.varies("data.y"):
+        batch = batch._replace(varying=batch.varying | {"data.offset"})
+    return task.with_data(offset=_with_level(data.y, data.offset, data.row_weights())), batch
 
 
 @Formula
@@ -135,7 +174,7 @@ def _by_weights(
     found = vmapped(in_fold, coefficients, held_out)
     known, source = metric.valid & ~xp.isnan(sums), sums + total(metric)
     values, training = jax.tree.map(lambda a: nan_unless(known, a, source), found)
-    return Scores(values, fits.status, held_out.sum(1), training)
+    return Scores(values, fits.status, held_out.sum(1), training, (fits.theta, fits.intercept))
 
 
 def _on_rows(data: Data, rows: Any) -> Data:

@@ -170,7 +170,7 @@ def predict(
     setup = _setup(setting)
     limit = sandwich(setup, best.theta)
     counts = np.array(sizes, distribution._dtype)
-    if loss._coupled:
+    if loss._multiclass:
         solved = None
     elif is_staged(setup, limit):
         solved = lax.map(functools.partial(fixed_point, setup, limit), counts)

@@ -163,9 +163,9 @@ def _score(
     memory: Any, setting: Setting, constants: Constants, fits: Fit, signed_means: Array
 ) -> Replicates:
     distribution, loss, regularizer, _ = setting
-    errors = ZeroOne()._for_classes(loss._scores) if loss._coupled else ZeroOne()
+    errors = ZeroOne()._for_classes(loss._scores) if loss._multiclass else ZeroOne()
     ball = enclosing_ball(regularizer, constants)
-    if loss._coupled:
+    if loss._multiclass:
         regularizer = regularizer._for_outputs(distribution.dimension, loss._scores)
 
     def replicate(member: tuple[Fit, Array]) -> Replicates:

@@ -139,7 +139,7 @@ def sandwich(setup: Setup, start: Array) -> Sandwich:
 
 def _moments(setup: Setup, theta: Array) -> Moments:
     distribution, loss, zero = setup.distribution, setup.loss, jnp.zeros((), theta.dtype)
-    if loss._coupled:
+    if loss._multiclass:
         return _class_moments(setup, theta)
 
     def shifted(shift: Array) -> tuple[Array, tuple[Array, Array]]:

@@ -110,7 +110,7 @@ def compression(
             break
         picked = np.append(picked, wrong[np.lexsort([ranks[wrong], margins[wrong]])[:batch]])
     assert classifier is not None
-    evidence = gather(classifier, late, late_labels, delta, loss._coupled)
+    evidence = gather(classifier, late, late_labels, delta, loss._multiclass)
     call = call._replace(classes=classes, feature_names=names_of(X))
     call.warn_of_failures(classifier := call.described(classifier))
     assumptions = (
@@ -119,7 +119,9 @@ def compression(
         "The loss, the regularizer and the initial rows were chosen without these rows.",
     )
     counted = np.array([_limit(len(picked), n, float(delta)), len(picked)], late.dtype)
-    found = certify_each(_compression_bound, assumptions, evidence, counted, vector=loss._coupled)
+    found = certify_each(
+        _compression_bound, assumptions, evidence, counted, vector=loss._multiclass
+    )
     return Compression(**vars(found), fit=classifier, picked=picked)
 
 

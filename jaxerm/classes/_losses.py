@@ -27,7 +27,7 @@ from jaxerm.regularizers import Ball
 
 
 def _loss_requirements(loss: Any) -> list[Requirement]:
-    if losses.get(loss)._coupled:
+    if losses.get(loss)._multiclass:
         raise ValueError(
             "The softmax has several scores. Measure them with VectorLinear: twice its complexity "
             "bounds that of the losses."

@@ -47,7 +47,7 @@ def read_inputs(args: argparse.Namespace, default_for_numbers: str | None) -> In
             "regression"
             if not loss._classifies
             else "multiclass"
-            if loss._coupled
+            if loss._multiclass
             else "classification"
         )
     data, *tests = _hosts.together(lambda: _read(args, task))
@@ -62,8 +62,8 @@ def read_inputs(args: argparse.Namespace, default_for_numbers: str | None) -> In
             )
     default = default_for_numbers if data.classes is None else "logistic"
     loss, name = parse_loss(args.loss or ("softmax" if data.y.dtype.kind == "i" else str(default)))
-    loss = losses.Softmax(len(data.classes or ())) if loss._coupled else loss
-    for part in (data, *tests) if loss.link == "log" else ():
+    loss = losses.Softmax(len(data.classes or ())) if loss._multiclass else loss
+    for part in (data, *tests) if loss.link in ("log", "sigmoid") else ():
         required = loss._target_requirement(part.y)
         require([required._replace(name=f"{part.source}: {part.label}")])
     digest = hashlib.sha256(json.dumps([data.features, data.label, data.classes]).encode())

@@ -12,7 +12,7 @@ MARGIN_LOSSES = (
 )
 REGRESSION_LOSSES = (
     "square, absolute, huber:DELTA, pinball:TAU, epsilon_insensitive:EPSILON, poisson, gamma, "
-    "tweedie:POWER"
+    "tweedie:POWER, negative_binomial:SIZE, binomial"
 )
 READING = (
     *("target", "positive", "drop", "categorical", "missing", "header", "row_names"),

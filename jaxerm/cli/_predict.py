@@ -11,6 +11,7 @@ from scipy.special import expit, softmax
 from jaxerm import io
 from jaxerm._core.caller import warn
 from jaxerm._core.names import listed
+from jaxerm._fitting import fitted_values
 from jaxerm.cli import _files
 from jaxerm.cli._inputs import log_exposure, parse_loss, reading_options
 from jaxerm.cli._matrices import on_host
@@ -93,7 +94,7 @@ def _destination(args: argparse.Namespace, inputs: list[str | Path]) -> Path:
 
 def _outputs(scores: np.ndarray, loss: Loss, classes: Any, is_scaled: bool) -> dict[str, Any]:
     if classes is None:
-        return {"prediction": np.exp(scores) if loss.link == "log" else scores, "score": scores}
+        return {"prediction": np.asarray(fitted_values(loss.link, scores)), "score": scores}
     if scores.ndim == 2:
         chosen, chances = scores.argmax(1), softmax(scores, 1).T
         columns = {f"score:{name}": column for name, column in zip(classes, scores.T, strict=True)}

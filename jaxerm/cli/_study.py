@@ -106,7 +106,7 @@ def _scale(data: je.io.Dataset, loss: je.losses.Loss) -> tuple[Any, np.ndarray, 
     X = with_constant(_standardized(data.X))
     length = math.sqrt((X * X).sum(1).mean())
     words = f"{wording(X)}, a constant 1 added, all divided by {length:.4g} so that R = 1"
-    if data.classes is None and loss.link != "log":
+    if data.classes is None and loss.link == "identity":
         return X / length, _standardized(data.y[:, None])[:, 0], f"{words}; labels standardised"
     return X / length, data.y, words
 

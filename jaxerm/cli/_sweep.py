@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> None:
     data, test, loss, settings = read_inputs(args, "square")
     if args.exposure and loss.link != "log":
         raise ValueError(
-            "--exposure needs a loss with a log link: poisson, gamma or tweedie:POWER."
+            "--exposure needs a loss with a log link, such as poisson, gamma or tweedie:POWER."
         )
     roles = [role for role in ("exposure", "groups") if getattr(args, role)]
     if len(data.aside) != len(roles):

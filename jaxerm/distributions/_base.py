@@ -74,7 +74,7 @@ class Distribution(Module):
     def _for_each(self, formula: str, theta: Any, loss: str | Loss) -> Array:
         loss = losses.get(loss)
         check_scale(loss, getattr(theta, "link", None))
-        vector = loss._coupled or has_classes(theta)
+        vector = loss._multiclass or has_classes(theta)
         theta = by_name(theta, names_of(self._frame()), "theta", "the distribution")
         predictor, (theta, intercept) = theta, read_predictor(theta, self.dimension, vector=vector)
         law = self._coded_as(predictor, loss, theta.shape[-1] if vector else None)
@@ -198,7 +198,7 @@ class Distribution(Module):
         return 8192 + 2 * self.dimension
 
     def _risks(self, theta: Array, intercept: Array, loss: Loss, formula: str) -> Array:
-        outputs = theta.shape[-1:] if loss._coupled else ()
+        outputs = theta.shape[-1:] if loss._multiclass else ()
         members = theta.reshape(-1, self.dimension, *outputs), intercept.reshape(-1, *outputs)
         size = self._risk_size() * loss._scores * theta.itemsize
         evaluate = getattr(self, formula)

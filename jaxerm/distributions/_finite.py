@@ -94,7 +94,7 @@ class Atoms(Distribution):
     def _bayes_risk(self, loss: Any, *arguments: Any) -> Array:
         (groups,) = arguments  # Atoms with the same row share a group, and so a score.
         _, y, probabilities = self._atoms()
-        if loss._coupled:  # The logarithms of a group's class frequencies are its best scores.
+        if loss._multiclass:  # The logarithms of a group's class frequencies are its best scores.
             mass = jnp.zeros((len(y), loss._scores), y.dtype)
             mass = mass.at[groups, y.astype(jnp.int32)].add(probabilities)
             return self._mean_loss(
@@ -108,7 +108,7 @@ class Atoms(Distribution):
         def total(scores: Array) -> Array:
             return self._mean_loss(scores[groups], loss)
 
-        return total(best_constant(total, y, 1 if loss.link == "log" else jnp.abs(y).max()))
+        return total(best_constant(total, y, 1 if loss.link != "identity" else jnp.abs(y).max()))
 
     def _feature_scale(self) -> Array:
         probabilities = self._atoms()[2]
@@ -182,7 +182,7 @@ class Empirical(Atoms):
             return self, loss
         y, weights = as_labels(self.y), self.weights
         several = isinstance(loss, ZeroOne) and not is_traced(y) and len(np.unique(y)) > 2
-        if not (loss._coupled or several):
+        if not (loss._multiclass or several):
             return self._with_codes(*two_classes(y)), loss
         require(loss.requirements())
         by_weight = weights is not None and not is_traced(weights) and np.shape(weights) == y.shape
@@ -200,7 +200,7 @@ class Empirical(Atoms):
         # Bare coefficients have a column for each label that occurs, unless the labels number them.
         if is_traced(y := as_labels(self.y)) or np.isin(y, np.arange(outputs)).all():
             return self
-        law, loss = self._coded(loss if loss._coupled else Softmax())
+        law, loss = self._coded(loss if loss._multiclass else Softmax())
         if loss._scores != outputs:
             raise ValueError(f"theta has {outputs} columns, but y holds {loss._scores} classes.")
         return law

@@ -124,7 +124,7 @@ class Estimated(Empirical):
         """Code the targets of further draws as those of these rows were."""
         if self.labels is None:
             return y
-        return coded(y, Classes(self.labels), margin=not loss._coupled).astype(y.dtype)
+        return coded(y, Classes(self.labels), margin=not loss._multiclass).astype(y.dtype)
 
     def _block_risks(self, theta: Array, intercept: Array, loss: Loss) -> Array:
         return loss(self.y, matmul(self.X, theta) + intercept).reshape(-1, BLOCKS).mean(0)

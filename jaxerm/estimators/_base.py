@@ -15,7 +15,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 import jaxerm
 from jaxerm import losses
 from jaxerm._core.caller import warn
-from jaxerm._core.checks import require, weight_requirements, within
+from jaxerm._core.checks import finite, require, weight_requirements, within
 from jaxerm._core.module import Module
 from jaxerm._core.names import (
     Names,
@@ -52,6 +52,7 @@ class Sample(NamedTuple):
     loss: losses.Loss
     names: Names | None
     """Those of the targets, if they have any."""
+    offset: np.ndarray | None
 
 
 class LinearModel(BaseEstimator):
@@ -61,6 +62,7 @@ class LinearModel(BaseEstimator):
     """The columns that were fitted. scikit-learn keeps them only if they are all text."""
     _link: str | None = None
     """That of the loss that was fitted."""
+    _has_offset: bool = False
 
     def __init__(
         self,
@@ -127,16 +129,17 @@ class LinearModel(BaseEstimator):
         if isinstance(self.solver, bytes):
             self.solver = pickle.loads(self.solver)
 
-    def _read(self, X: Any, y: Any, sample_weight: Any, **options: Any) -> tuple[Any, Any, Any]:
+    def _read(self, X: Any, y: Any, sample_weight: Any, offset: Any, **options: Any) -> tuple:
         """Check the training data, and remember the columns."""
         is_whole = isinstance(self.fit_intercept, Integral | np.bool_)
         if not is_whole or self.fit_intercept not in (0, 1):
             raise ValueError(f"fit_intercept must be True or False, not {self.fit_intercept!r}.")
         check_categories(X)
         design, targets = validate_data(self, on_host(X), from_tensors(y), **options, **_INPUT)
-        check_rows(X, y=y, sample_weight=sample_weight)
+        check_rows(X, y=y, sample_weight=sample_weight, offset=offset)
         self._names = names_of(X)
-        return design, targets, _sample_weights(sample_weight, len(targets))
+        weights = _sample_weights(sample_weight, len(targets))
+        return design, targets, weights, _offset(offset, len(targets))
 
     def _regularizer(self, name: str, strength: Any, default: Any) -> Regularizer | None:
         """Give the object, or build the named penalty from the parameter called `name`."""
@@ -173,6 +176,7 @@ class LinearModel(BaseEstimator):
     def _options(self, sample: Sample) -> FitOptions:
         return FitOptions(
             weights=sample.weights / sample.weights.max(),
+            offset=sample.offset,
             intercept=bool(self.fit_intercept),
             solver=self.solver,
             tol=self.tol,
@@ -232,20 +236,35 @@ class LinearModel(BaseEstimator):
             np.resize(part, len(self.coef_))
             for part in (fit.intercept, fit.gap, fit.converged, fit.steps)
         )
-        self._link = fit.link
+        self._link, self._has_offset = fit.link, sample.offset is not None
 
     def _keep_first(self, rows: Any) -> None:
         for name in ("coef_", "intercept_", "gap_", "converged_", "n_iter_"):
             setattr(self, name, getattr(self, name)[rows])
 
-    def _scores(self, X: Any) -> np.ndarray:
+    def _scores(self, X: Any, offset: Any) -> np.ndarray:
         check_is_fitted(self)
+        if self._has_offset and offset is None:
+            raise ValueError(
+                "This model was fitted with an offset, so its predictions need one too. Pass "
+                "offset= for these rows, or offset=0 for the part without it."
+            )
         check_categories(X)
+        check_rows(X, offset=offset)
         if not hasattr(self, "feature_names_in_"):
             X = by_name(X, self._names, "X", "the model")
-        return (
-            validate_data(self, on_host(X), reset=False, **_INPUT) @ self.coef_.T + self.intercept_
-        )
+        X = validate_data(self, on_host(X), reset=False, **_INPUT)
+        scores = X @ self.coef_.T + self.intercept_
+        return scores if offset is None else (scores.T + _offset(offset, X.shape[0])).T
+
+
+def _offset(offset: Any, size: int) -> Any:
+    if offset is None:
+        return None
+    if (offset := np.asarray(from_tensors(offset), np.float64)).shape not in ((), (size,)):
+        raise ValueError(f"offset must have shape ({size},), but has shape {offset.shape}.")
+    require([finite("offset", offset)])
+    return np.broadcast_to(offset, size)
 
 
 def _fields(part: Any) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 from scipy.special import log_expit, log_softmax
 from sklearn.base import ClassifierMixin
+from sklearn.metrics import accuracy_score
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 
@@ -63,16 +64,19 @@ class ERMClassifier(ClassifierMixin, LinearModel):
         )
         self.class_weight = class_weight
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fit the model. Whole-number weights act as repeated rows."""
-        return self._fit(X, y, sample_weight)
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None) -> Self:
+        """Fit the model. Whole-number weights act as repeated rows.
 
-    def _fit(self, X: Any, y: Any, sample_weight: Any, **options: Any) -> Self:
+        An `offset` is a known part of each row's score, which predictions then need too.
+        """
+        return self._fit(X, y, sample_weight, offset)
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any, offset: Any, **options: Any) -> Self:
         if self.loss is not None and not losses.get(self.loss)._classifies:
             raise ValueError(
                 f"{self.loss!r} is a regression loss: use 'quadratic' or ERMRegressor."
             )
-        X, y, weights = self._read(X, y, sample_weight)
+        X, y, weights, offset = self._read(X, y, sample_weight, offset)
         check_classification_targets(y)
         classes, codes = np.unique(y, return_inverse=True)
         if isinstance(self.class_weight, str) and self.class_weight == "balanced":
@@ -85,13 +89,15 @@ class ERMClassifier(ClassifierMixin, LinearModel):
             raise ValueError("y must hold two classes or more with weight, but holds one class.")
         loss = losses.get(self.loss or ("softmax" if len(classes) > 2 else "logistic"))
         labels = np.where(weights > 0, y, classes[0])  # Any label serves with no weight.
-        if loss._coupled:
+        if loss._multiclass:
             loss._for_classes(len(classes))
             loss = loss.replace(classes=None)
-        is_one_problem = loss._coupled or len(classes) == 2
+        is_one_problem = loss._multiclass or len(classes) == 2
         targets = labels[None] if is_one_problem else np.where(labels == classes[:, None], 1, -1)
-        self._learn(Sample(X, codes, targets, weights, loss, tuple(classes.tolist())), **options)
-        if loss._coupled and len(classes) == 2:
+        self._learn(
+            Sample(X, codes, targets, weights, loss, tuple(classes.tolist()), offset), **options
+        )
+        if loss._multiclass and len(classes) == 2:
             self.coef_, self.intercept_ = (
                 np.diff(a, axis=0) for a in (self.coef_, self.intercept_)
             )
@@ -99,39 +105,40 @@ class ERMClassifier(ClassifierMixin, LinearModel):
         self.classes_ = classes
         return self
 
-    def decision_function(self, X: Any) -> np.ndarray:
+    def decision_function(self, X: Any, offset: Any = None) -> np.ndarray:
         """Return the scores: shape (n,) for two classes, positive for the later, else (n, k)."""
-        scores = self._scores(X)
+        scores = self._scores(X, offset)
         return scores[:, 0] if len(self.classes_) == 2 else scores
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: Any, offset: Any = None) -> np.ndarray:
         """Return the class of the highest score; a tie goes to the first, as in scikit-learn."""
-        best = self._class_scores(X).argmax(axis=1)
+        best = self._class_scores(X, offset).argmax(axis=1)
         return self.classes_[best]
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None) -> float:
         """Return the weighted share of the rows that are predicted rightly."""
         check_rows(X, y=y, sample_weight=sample_weight)
-        return super().score(X, from_tensors(y), from_tensors(sample_weight))
+        y, weights = from_tensors(y), from_tensors(sample_weight)
+        return accuracy_score(y, self.predict(X, offset), sample_weight=weights)
 
     def _has_probabilities(self) -> bool:
         kinds = losses.Logistic, losses.Softmax
         return self.loss in (None, "logistic", "softmax") or isinstance(self.loss, kinds)
 
     @available_if(_has_probabilities)
-    def predict_log_proba(self, X: Any) -> np.ndarray:
+    def predict_log_proba(self, X: Any, offset: Any = None) -> np.ndarray:
         """Return the logarithms of `predict_proba`, accurate in the tails."""
-        scores = self._class_scores(X)
+        scores = self._class_scores(X, offset)
         joint = self._link == losses.Softmax.link and len(self.classes_) > 2
         return log_softmax(scores if joint else log_expit(scores), axis=1)
 
     @available_if(_has_probabilities)
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: Any, offset: Any = None) -> np.ndarray:
         """Return the softmax; for the logistic loss, the classes' sigmoids scaled to sum to 1."""
-        return np.exp(self.predict_log_proba(X))
+        return np.exp(self.predict_log_proba(X, offset))
 
-    def _class_scores(self, X: Any) -> np.ndarray:
-        scores = self._scores(X)
+    def _class_scores(self, X: Any, offset: Any = None) -> np.ndarray:
+        scores = self._scores(X, offset)
         return np.hstack([-scores, scores]) if len(self.classes_) == 2 else scores
 
 

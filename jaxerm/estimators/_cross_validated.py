@@ -30,10 +30,12 @@ class _CrossValidated(LinearModel):
     lams_: Any
     lam_: Any
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, offset: Any = None
+    ) -> Self:
         """Choose the strength and refit on all rows. Rows that share a group share a fold."""
         check_rows(X, y=y, groups=groups)
-        return self._fit(X, y, sample_weight, groups=groups)
+        return self._fit(X, y, sample_weight, offset, groups=groups)
 
     def _solve(self, sample: Sample, groups: Any = None) -> tuple[Fit, str]:
         named = isinstance(self.regularizer, str) and self.regularizer in PENALTIES

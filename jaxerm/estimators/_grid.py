@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 import scipy.sparse
+from scipy.special import logit
 from sklearn.utils.sparsefuncs import mean_variance_axis
 
 from jaxerm._fitting import largest_group_penalty, largest_l1_penalty
@@ -15,6 +16,7 @@ from jaxerm.losses import Loss
 
 _STRONGEST_L2, _WEAKEST_L2 = 1e2, 1e-4
 """For columns of variance 1, θ is all but zero at the first, and the second over n is C = 10⁴."""
+_LINKS: dict[str, Any] = {"log": np.log, "sigmoid": logit}
 _WEAKEST_L1 = 1e-3
 _CONSTANT = 1e-6
 """A column whose standard deviation is below this share of its mean varies only by rounding."""
@@ -36,7 +38,12 @@ def default_grid(
         return np.geomspace(_STRONGEST_L2 * greatest * steepest, weakest, length)
     largest: Any = largest_l1_penalty if kind == "l1" else largest_group_penalty
     each = functools.partial(
-        largest, X, loss=sample.loss, weights=sample.weights, intercept=intercept
+        largest,
+        X,
+        loss=sample.loss,
+        weights=sample.weights,
+        offset=sample.offset,
+        intercept=intercept,
     )
     low, high = _span(np.array([each(y) for y in sample.targets]))
     return np.geomspace(high, _WEAKEST_L1 * low * np.sqrt(least / greatest), length)
@@ -69,7 +76,7 @@ def _curvatures(sample: Sample) -> tuple[float, float]:
     loss, y = sample.loss, sample.y.reshape(len(sample.y), -1)
     with np.errstate(all="ignore"):
         mean = np.average(y, 0, sample.weights)
-        score = np.broadcast_to(np.log(mean) if loss.link == "log" else mean, y.shape)
+        score = np.broadcast_to(_LINKS.get(loss.link, np.asarray)(mean), y.shape)
         values, slopes = jax.device_get(_with_slopes(loss, y, score))
         return _span(sample.weights @ np.square(slopes) / (2 * sample.weights @ values))
 

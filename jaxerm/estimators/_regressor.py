@@ -3,7 +3,9 @@
 from typing import Any, Self
 
 import numpy as np
+from scipy.special import expit
 from sklearn.base import RegressorMixin
+from sklearn.metrics import r2_score
 from sklearn.utils.validation import check_array, column_or_1d
 
 from jaxerm import losses
@@ -49,18 +51,23 @@ class ERMRegressor(RegressorMixin, LinearModel):
         tags = super().__sklearn_tags__()
         loss = losses.BY_NAME.get(self.loss) if isinstance(self.loss, str) else self.loss
         tags.target_tags.multi_output = True
-        tags.target_tags.positive_only = getattr(loss, "link", None) == "log"
+        tags.target_tags.positive_only = getattr(loss, "link", None) in ("log", "sigmoid")
         return tags
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fit the model. Whole-number weights act as repeated rows."""
-        return self._fit(X, y, sample_weight)
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None) -> Self:
+        """Fit the model. Whole-number weights act as repeated rows.
 
-    def _fit(self, X: Any, y: Any, sample_weight: Any, **options: Any) -> Self:
+        An `offset` is a known part of each row's score, which predictions then need too.
+        """
+        return self._fit(X, y, sample_weight, offset)
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any, offset: Any, **options: Any) -> Self:
         if (loss := losses.get(self.loss))._classifies:
             raise ValueError(f"{self.loss!r} is a classification loss: use ERMClassifier.")
         names = names_of(y) if is_pandas(y) and y.ndim == 2 else None
-        X, y, weights = self._read(X, y, sample_weight, y_numeric=True, multi_output=True)
+        X, y, weights, offset = self._read(
+            X, y, sample_weight, offset, y_numeric=True, multi_output=True
+        )
         y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
         y = column_or_1d(y, warn=True) if y.size == len(y) else y
         require([*loss.requirements(), loss._target_requirement(y)])
@@ -69,16 +76,17 @@ class ERMRegressor(RegressorMixin, LinearModel):
             PENALTIES.get(given) if isinstance(given, str) else given, "separable", 1
         )
         targets = y.T if y.ndim == 2 and separable else y[None]
-        self._learn(Sample(X, y, targets, weights, loss, names), **options)
+        self._learn(Sample(X, y, targets, weights, loss, names, offset), **options)
         self._keep_first(0 if y.ndim == 1 else slice(None))
         return self
 
-    def predict(self, X: Any) -> np.ndarray:
-        """Return X @ coef_.T + intercept_, or its exponential for a loss with a log link."""
-        scores = self._scores(X)
-        return np.exp(scores) if self._link == "log" else scores
+    def predict(self, X: Any, offset: Any = None) -> np.ndarray:
+        """Return the mean: X @ coef_.T + intercept_ + offset, through the inverse of any link."""
+        scores = self._scores(X, offset)
+        return {"log": np.exp, "sigmoid": expit}.get(str(self._link), np.asarray)(scores)
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None) -> float:
         """Return R², the weighted share of the variance of y that is explained."""
         check_rows(X, y=y, sample_weight=sample_weight)
-        return super().score(X, from_tensors(y), from_tensors(sample_weight))
+        y, weights = from_tensors(y), from_tensors(sample_weight)
+        return r2_score(y, self.predict(X, offset), sample_weight=weights)

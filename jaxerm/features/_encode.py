@@ -128,11 +128,11 @@ def encode(
             f"are {sparse!r} and {drop_first!r}."
         )
     columns = _columns(frame)
-    coded = list(categorical) if np.ndim(categorical) else [categorical]
+    coded = [categorical] if np.isscalar(categorical) else list(categorical)
     if unknown := [name for name in coded if name not in columns]:
         raise ValueError(f"categorical names {listed(unknown)}, but X has {listed([*columns])}.")
     levels = tuple(
-        _levels(name, column) if name in coded or not _holds_numbers(name, column) else None
+        _levels(name, column) if not _holds_numbers(name, column) or name in coded else None
         for name, column in columns.items()
     )
     encoding = Encode(tuple(columns), levels, drop_first, sparse)
@@ -144,7 +144,12 @@ def encode(
 def _columns(frame: Any) -> dict[Any, Any]:
     """Return the columns as pandas Series, whatever the frame's library."""
     if is_pandas(frame) and frame.ndim == 2:
-        columns = [column for _, column in frame.items()]
+        columns = [
+            column.astype(object).astype("category")
+            if column.dtype.kind == "O" and "dictionary" in column.dtype.name
+            else column
+            for _, column in frame.items()
+        ]
     elif (other := unindexed_frame(frame)) is not None:
         columns = [*map(_as_pandas, other.iter_columns())]
     else:

@@ -46,12 +46,12 @@ def read_cells(
         file, line = sources[files[row]], lines[files[row]][row - files.searchsorted(files[row])]
         return f"{file.name}, {'line' if file.form == 'text' else 'row'} {line}"
 
-    for file, frame in zip(sources, frames, strict=True):
+    for k, (file, frame) in enumerate(zip(sources, frames, strict=True)):
         if not len(frame):
             raise ValueError(f"{file.name} has no rows of data.")
         firsts = frame.iloc[:, 0]
         if _TOTAL.fullmatch(key(as_text(last := firsts.iloc[-1]))) and (firsts == last).sum() == 1:
-            row = f"{file.name}, line {frame.index[-1]}"
+            row = place(int(files.searchsorted(k, "right")) - 1)
             raise ValueError(f"{row}: {last!r} seems to sum up the other rows. Remove that row.")
     frames = [frame.set_axis(range(len(names)), axis=1).reset_index(drop=True) for frame in frames]
     columns = dict((pd.concat(frames, ignore_index=True) if frames[1:] else frames[0]).items())
@@ -70,11 +70,12 @@ def read_cells(
 
 
 def interpreted(
-    cells: Any, decimal: str | None = ".", notes: Any = None, merge: bool = True
+    cells: Any, decimal: str | None = ".", notes: Any = None, merge: bool = True, gaps: Any = None
 ) -> Any:
     """Return floats if all cells are numbers or missing, and else a pandas Categorical.
 
-    With no `decimal` mark, no cell is a number. `notes` gains the spellings that were merged.
+    With no `decimal` mark, no cell is a number. `notes` is told of the spellings that are merged.
+    `gaps` replaces the usual marks of a missing value.
     """
     if cells.dtype.kind in "iuf" and decimal:
         dtype = np.float32 if cells.dtype in (np.float16, np.float32) else np.float64
@@ -84,7 +85,7 @@ def interpreted(
     words = [clean(as_text(cell)) for cell in found]
     if {word.lower() for word in words} <= {"true", "false"}:  # As pandas and Python write them.
         words = [word.capitalize() for word in words]
-    gaps = _cells.MISSING - {"-"} if "+" in words else _cells.MISSING  # Beside "+", it is a class.
+    gaps = gaps or _cells.MISSING - ({"-"} if "+" in words else set())  # Beside "+", it is a class.
     numbers = np.full(len(found) + 1, np.nan)  # The last is for the code -1 of a missing cell.
     for k, (cell, word) in enumerate(zip(found, words, strict=True) if decimal else ()):
         numbers[k] = to_number(word, str(decimal) if isinstance(cell, str) else ".")
@@ -152,9 +153,10 @@ def refuse(faults: Mapping[str, Any], cells: Cells, options: Options) -> None:
         drop, coded = (options.spell(option, names) for option in ("drop", "categorical"))
         remedy = f"; or pass {drop}, or {coded} if these are categories" * (options.run is None)
         found = (f"{cells.place(faults[n][0])}, column {n!r}: {faults[n][1]}" for n in names[:8])
+        plain = f", as plain numbers with no currency sign or unit (see {options.spell('decimal')})"
+        are_amounts = any("quantity" in faults[name][1] for name in names)
         raise ValueError(
-            f"{' '.join(found)} Mend {listed(names, 100)}, with any currency sign or unit taken "
-            f"off and {options.spell('decimal')} set{remedy}."
+            f"{' '.join(found)} Mend {listed(names, 100)}{plain * are_amounts}{remedy}."
         )
 
 

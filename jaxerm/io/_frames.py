@@ -52,17 +52,19 @@ def _parquet(file: File, notes: list[str], known: Collection[str]) -> Table:
         import pyarrow.parquet
 
         source = pyarrow.parquet.ParquetFile(file.path)
-    shape = source.metadata.num_rows, len(source.schema_arrow) - 1
-    check_dense_size(file.name, shape, 8, file.options.limit)
+    schema = source.schema_arrow
+    check_dense_size(file.name, (source.metadata.num_rows, len(schema) - 1), 8, file.options.limit)
     with source, damage_named(file.name, "Parquet"):
-        frame = source.read().to_pandas()
+        frame = source.read().to_pandas(integer_object_nulls=True)
     frame = frame.reset_index(drop=not any(frame.index.names), allow_duplicates=True)
     headings, places = [clean(str(name)) for name in frame], list(range(frame.shape[1]))
     frame = frame.set_axis(places, axis=1).set_axis(frame.index + 1)
     kinds = [pd.api.types.infer_dtype(frame[j]) for j in places]
     for j in (j for j in places if kinds[j] in ("mixed", "bytes")):
         frame[j] = frame[j].map(str, "ignore")  # Lists and the like, which cannot be compared.
-    declared = [j for j in places if kinds[j] in ("string", "categorical")]
+    saved = (schema.pandas_metadata or {}).get("columns", ())
+    coded = {column["name"] for column in saved if column["pandas_type"] == "categorical"}
+    declared = [j for j in places if kinds[j] in ("string", "categorical") or headings[j] in coded]
     return Table(file, headings, places, lambda *_: frame, declared=declared)
 
 
@@ -117,11 +119,13 @@ def _text(file: File, notes: list[str], known: Collection[str]) -> Table:
             raise ValueError(f"{file.name} is ARFF, but sparse or with no @data. Save it as CSV.")
         options = dataclasses.replace(options, skip=line[0] - 1, header=False)
     file = file._replace(options=options)
-    delimiter = options.delimiter or _detect_delimiter(file, narrow=bool(known) or not first)
+    delimiter = options.delimiter or _detect_delimiter(file, narrow=bool(options.run) or not first)
     width = usual_width(sample := _sample(file, delimiter))
     headings, places, rows = _layout(file, sample, notes, known)
     names = [clean(found[1]) for found in attributes]
-    if len(names) == width and not (known and set(known).isdisjoint(names)):
+    if names and len(names) != width:
+        raise ValueError(f"{file.name} declares {len(names)} attributes, but has {width} columns.")
+    if names and not (options.run and set(known).isdisjoint(names)):  # A run may have numbers.
         headings = names
     text = _Text(file, delimiter, rows, width, {*range(width)} - {*places}, bool(names), notes)
     declared = [j for j, found in enumerate(attributes) if found[2]]
@@ -170,7 +174,12 @@ def _detect_delimiter(file: File, narrow: bool) -> str:
         except ValueError as error:  # Under a wrong delimiter, quotes need not pair up.
             errors.append(error)
             continue
-        if sample and (width := usual_width(sample)) > 1:
+        is_decimal = (
+            delimiter == file.options.decimal
+            and narrow
+            and not any(delimiter in cell for row in sample for cell in row.cells)
+        )
+        if sample and not is_decimal and (width := usual_width(sample)) > 1:
             rows = [row.cells for row in sample if len(row.cells) == width]
             words = [cell for cells in rows for cell in cells if not is_number(cell)]
             if delimiter != " " or 2 * sum(bool(re.search("[,;|]", s)) for s in words) < len(rows):
@@ -179,7 +188,7 @@ def _detect_delimiter(file: File, narrow: bool) -> str:
         option = file.options.spell("delimiter")
         message = f"No comma, semicolon, tab, bar or space divides {file.name}. Set {option}."
         raise errors[0] if errors else ValueError(message)
-    return max(scores, key=scores.__getitem__, default=",")
+    return max(scores, key=scores.__getitem__, default=";" if file.options.decimal == "," else ",")
 
 
 class _Text(NamedTuple):
@@ -196,14 +205,17 @@ class _Text(NamedTuple):
     def holds_data(self, row: Row) -> bool:
         """Tell data from a blank or a comment, and refuse a row whose cells may be shifted."""
         (line, cells), spell = row, self.file.options.spell
-        if not any(map(clean, cells)) or (
-            (len(cells) != self.width or self.is_arff) and row.is_comment
-        ):
+        is_comment = len(cells) != self.width and row.is_comment
+        if not any(map(clean, cells)) or (cells[0][:1] == "%" if self.is_arff else is_comment):
             return False
         spare = [*self.padding, *range(self.width, len(cells))]
         if len(cells) < self.width:
             fault = f"{len(cells) + 1} is absent"
-        elif not (fault := next((f"{j + 1} is extra" for j in spare if clean(cells[j])), "")):
+        elif not (
+            fault := next(
+                (f"{j + 1} is extra, or else empty" for j in spare if clean(cells[j])), ""
+            )
+        ):
             return True
         raise ValueError(
             f"{self.file.name}, line {line}: the row has {len(cells)} fields where most have "
@@ -214,10 +226,13 @@ class _Text(NamedTuple):
     def read(self, texts: Collection[int], decimal: str | None) -> pd.DataFrame:
         """Parse by pandas, and then check the rows that it may have padded or joined."""
         file, start = self.file, self.sample[0].line
-        count, widest = file.count_lines() - start + 1, max(len(row.cells) for row in self.sample)
-        check_dense_size(file.name, (count, self.width - 1), 8, file.options.limit)
-        frame, lines = self._like_sample(widest + 1, texts, decimal), file.lines(start)
-        if is_by_line := len(frame) == count:
+        (count, has_cr), widest = file.count_lines(), max(len(row.cells) for row in self.sample)
+        check_dense_size(
+            file.name, (count := count - start + 1, self.width - 1), 8, file.options.limit
+        )
+        frame: Any = None if has_cr else self._like_sample(widest + 1, texts, decimal)
+        lines = file.lines(start)
+        if is_by_line := frame is not None and len(frame) == count:
             last = frame[max(set(range(self.width)) - self.padding)]
             spare = frame[[*self.padding, *range(self.width, widest + 1)]].notna().any(axis=1)
             unsure = spare | last.isna() | (last == "") | self.is_arff
@@ -253,7 +268,7 @@ class _Text(NamedTuple):
         with contextlib.suppress(ValueError):
             how = self._dialect(width, texts, decimal, gaps) | {"compression": None, "dtype": kinds}
             return pd.read_csv(self.file.path.resolve(), encoding=encoding, skiprows=skip, **how)
-        return ()
+        return None
 
     def _in_chunks(self, width: int, texts: Collection[int], decimal: str | None) -> pd.DataFrame:
         """Let each chunk have its own types, so that one odd cell makes few others text."""

@@ -5,7 +5,7 @@ import itertools
 import math
 import re
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxerm.io._cells import MISSING, is_number, key, to_number
 from jaxerm.io._open import File
@@ -65,7 +65,7 @@ def find_header(
     def is_data(row: Row) -> bool:
         """Tell a row of data, even a broken one, from a title, a header or a row of units."""
         filled, is_full = [cell for cell in row.cells if cell], len(row.cells) == width
-        if row.is_comment:
+        if row.is_comment and not (is_full and re.match(r"#\S", row.cells[0])):  # As "#1001" is.
             return is_full and all(fits(row))
         if is_full and 2 * len(filled) > width:
             return any(fits(row)) or not fits(row)
@@ -79,18 +79,23 @@ def find_header(
     start = next((k for k, row in enumerate(sample) if is_data(row)), 1)
     if header is False:
         return None, sample[min(start, [len(row.cells) for row in sample].index(width)) :]
-    top = max(reversed(sample[: start + bool(wanted)]), key=score, default=None)
-    if top is None or not any(score(top)) or (top not in sample[:start] and not score(top)[0]):
-        top = sample[start] if start < len(sample) else sample[0]
-        above = sample[start - 1]
-        if start and above.line + 1 == top.line and _is_misfit_header(above, width):
+    top: Any = max(sample[: start + 1], key=score)
+    if not score(top)[0]:
+        top = max(reversed(sample[:start]), key=score, default=sample[0])
+    if not (score(top)[0] or (start and score(top)[1])):  # No row above the data can be a header.
+        above, below = sample[start - 1], sample[start:] or sample
+        if start and above.line + 1 == below[0].line and _is_misfit_header(above, width):
             return None, sample[start - 1 :]  # It is refused as a ragged row.
         is_header = header or _is_header(file, sample[start:], numeric, notes)
-        top = top if is_header and _as_names(top, width, body) else None
+        top = below[0] if is_header and _as_names(below[0], width, body) else None
+
+    def has_units(row: Row) -> bool:
+        """New rows for a run are few, so there a cell with a digit is broken data."""
+        has_digit = known and re.search(r"\d", "".join(row.cells))
+        return not is_data(row) and (row.is_comment or not (any(fits(row)) or has_digit))
+
     first = start if top is None else sample.index(top) + 1
-    while top and any(numeric) and first < len(sample):  # A row of units.
-        if is_data(sample[first]) or (any(fits(sample[first])) and not sample[first].is_comment):
-            break
+    while top and any(numeric) and first < len(sample) and has_units(sample[first]):
         first += 1
     if titles := [row for row in sample[:first] if row is not top]:
         kind = str if all(row.is_comment for row in titles) else Guess

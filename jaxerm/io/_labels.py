@@ -48,9 +48,9 @@ def encode(parsed: Parsed, options: Options) -> tuple[np.ndarray, tuple[str, ...
         spell = options.spell
         most = ", ".join(f"{names[k]!r} ({counts[k]})" for k in np.argsort(-counts)[:4])
         raise ValueError(
-            f"{cell(counts.argmin())}, one of {len(names):,} values where two classes would do: "
-            f"{most}{' and more' * (len(names) > 4)}.{parsed.advice} To set one class against the "
-            f"rest, name it with {spell('positive')}."
+            f"{cell(counts.argmin())}, and there must be two classes. The column has "
+            f"{len(names):,}: {most}{' and more' * (len(names) > 4)}.{parsed.advice} To set "
+            f"one class against the rest, name it with {spell('positive')}."
             + f" For all classes, pass {spell('task', 'multiclass')}." * (options.task is None)
             + f" To predict numbers, pass {spell('task', 'regression')}." * (not is_text)
         )

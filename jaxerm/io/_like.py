@@ -11,7 +11,7 @@ import pandas as pd
 from jaxerm._core.caller import warn
 from jaxerm._core.names import listed
 from jaxerm.io import _columns, _libsvm, _npz, _upgrade
-from jaxerm.io._cells import as_text, match, to_number
+from jaxerm.io._cells import MISSING, as_text, key, match, to_number
 from jaxerm.io._frames import open_table
 from jaxerm.io._open import File
 from jaxerm.io._options import Guess, Options, Parsed, as_list, matching
@@ -57,10 +57,13 @@ def _from_table(
     if len(set(features)) < len(features):
         raise ValueError("Some columns of the run share a name, so new ones cannot be matched.")
     is_numbered = all(map(str.isdecimal, [*schema.columns(features), label]))
-    known = ["#"] if is_numbered else [*schema.columns(features), *features]
+    known = [] if is_numbered else [*schema.columns(features), *features]
     if options.header is None and not is_numbered and file.form != "Parquet":
         file = file._replace(options=dataclasses.replace(options, header=True))
     table = open_table(file, notes, known)
+    from_zero = [str(j) for j in range(len(table.places))]
+    if is_numbered and table.headings == from_zero and "0" not in [*features, label]:
+        table = table._replace(headings=None)  # pandas' names for columns that have none.
     found = [
         name or str(j + 1) for j, name in enumerate(table.headings or [""] * len(table.places))
     ]
@@ -89,7 +92,9 @@ def _from_table(
     untrained = _upgrade.untrained(results, schema)
     for name in (name for name in names if name in schema.categories):
         raw, exact = cells.columns[places[name]], name in schema.verbatim
-        column = _columns.as_written(raw) if exact else _columns.interpreted(raw, None, merge=False)
+        gaps = MISSING - set(map(key, schema.categories[name]))
+        column = _columns.interpreted(raw, None, merge=False, gaps=gaps)
+        column = _columns.as_written(raw) if exact else column
         levels = _upgrade.with_unnamed(schema.categories[name], column.categories, name)
         spelt = match(column.categories, levels, exact)
         seen = dict.fromkeys(level for level in levels if level not in untrained.get(name, ()))
@@ -114,8 +119,10 @@ def _not_numbers(column: Any, decimal: str) -> tuple[int, str]:
 def _places(file: File, found: list[str], needed: Sequence[str], *optional: str) -> dict[str, int]:
     """Find each column by its name as written, or else in a letter case that no other wants."""
     wanted, exact = {*needed, *optional}, {name: [j] for j, name in enumerate(found)}
-    loose = ["\0" if name in wanted else name for name in found]
-    places = {name: exact.get(name) or matching(name, loose) for name in [*needed, *optional]}
+    places = {
+        name: exact.get(name) or [j for j in matching(name, found) if found[j] not in wanted]
+        for name in [*needed, *optional]
+    }
     if missing := [name for name in needed if not places[name]]:
         encoding = f" If it is not {file.encoding} text, set {file.options.spell('encoding')}."
         raise ValueError(

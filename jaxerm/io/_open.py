@@ -10,7 +10,7 @@ from typing import NamedTuple, TextIO
 import numpy as np
 
 from jaxerm._core.arrays import check_dense_size
-from jaxerm.io._options import Guess, Options
+from jaxerm.io._options import Guess, Options, as_list
 
 _ENCODINGS = ["ascii", "cp1252", "utf-8", "utf-8-sig"]
 _ENCODINGS += [f"utf-{bits}{order}" for bits in (16, 32) for order in ("", "-le", "-be")]
@@ -49,8 +49,11 @@ class File(NamedTuple):
         with self.text() as text:
             yield from itertools.islice(enumerate(text, 1), max(start - 1, self.options.skip), None)
 
-    def count_lines(self) -> int:
-        """Count the lines, and refuse a NUL, at which pandas would silently end a cell."""
+    def count_lines(self) -> tuple[int, bool]:
+        """Count the lines, and tell whether one ends in CR alone. Refuse a NUL character.
+
+        pandas would silently end a cell at a NUL, and may drop a delimiter after a lone CR.
+        """
         count, last = 0, b"\n"
         with self.text() as text:
             while block := text.read(_BLOCK // 8).encode():
@@ -59,7 +62,7 @@ class File(NamedTuple):
                     raise ValueError(f"{self.name} is damaged: line {line} has a NUL character.")
                 count += np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n"))
                 last = block[-1:]
-        return int(count) + (last != b"\n")
+            return int(count) + (last != b"\n"), "\r" in as_list(text.newlines)
 
 
 def open_file(name: str, copy: Path, options: Options, notes: list[str]) -> File:

@@ -1,5 +1,6 @@
 """From tables to features and a label: which column is the label, and which only name the rows."""
 
+import itertools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -34,6 +35,9 @@ def parse(files: Sequence[File], options: Options, notes: list[str]) -> Parsed:
     used = [j for j in range(len(names)) if j not in dropped + aside]
     target = _find_target(names, used, options)
     declared = {t.places.index(j) for t in tables for j in t.declared if j in t.places}
+    for table, j in itertools.product(tables, aside):  # Floats would merge long identifiers.
+        if any(re.fullmatch(r"\d{16,}", row.cells[table.places[j]]) for row in table.sample):
+            declared.add(j)
     numeric = [j for j in used + aside if j not in verbatim and j not in declared]
     cells = _columns.read_cells(tables, names, numeric, [*verbatim, *declared], options)
     if cells.decimal == ",":
@@ -45,12 +49,20 @@ def parse(files: Sequence[File], options: Options, notes: list[str]) -> Parsed:
             first = set(column[cells.files == 0].unique())
             found = match(column.categories, first, exact=True)
             return _columns.categorical(column.codes, [found[s] or s for s in column.categories])
-        decimal = None if j in declared and j != target and j not in aside else cells.decimal
+        raw = cells.columns[j]
+        is_long = j in aside and raw.dtype.kind in "iu" and raw.abs().max() >= 2**53
+        is_text = j != target and (j in declared or j in verbatim or is_long)
 
         def note(text: str) -> None:
             notes.append(f"In column {names[j]!r}, {text}")
 
-        return _columns.interpreted(cells.columns[j], decimal, note, j not in verbatim)
+        return _columns.interpreted(
+            raw,
+            None if is_text else cells.decimal,
+            note,
+            j not in verbatim,
+            {"", "?"} if j in declared else None,
+        )
 
     columns = {j: interpreted(j) for j in dict.fromkeys(used + aside)}
     used.remove(target)

@@ -4,6 +4,7 @@ import dataclasses
 import re
 
 from jaxerm.losses._base import PROVED_CONVEX, Loss, MarginLoss, RegressionLoss
+from jaxerm.losses._binomial import Binomial, NegativeBinomial
 from jaxerm.losses._log_link import Gamma, Poisson, Tweedie
 from jaxerm.losses._margin import (
     Exponential,
@@ -24,6 +25,7 @@ from jaxerm.losses._softmax import Softmax
 __all__ = [
     "BY_NAME",
     "Absolute",
+    "Binomial",
     "EpsilonInsensitive",
     "Exponential",
     "Gamma",
@@ -33,6 +35,7 @@ __all__ = [
     "Loss",
     "MarginLoss",
     "ModifiedHuber",
+    "NegativeBinomial",
     "Perceptron",
     "Pinball",
     "Poisson",
@@ -54,7 +57,7 @@ BY_NAME: dict[str, type[Loss]] = {
     for kind in (
         *(Quadratic, Logistic, Hinge, SquaredHinge, Exponential, ModifiedHuber, SmoothedHinge),
         *(ZeroOne, Ramp, Perceptron, Square, Absolute, Huber, Pinball, EpsilonInsensitive),
-        *(Softmax, Poisson, Gamma, Tweedie),
+        *(Softmax, Poisson, Gamma, Tweedie, Binomial, NegativeBinomial),
     )
 }
 """The built-in losses under their snake_case names."""

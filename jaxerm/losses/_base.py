@@ -51,8 +51,8 @@ class Loss(Module):
     """Whether the curvature is constant, so that one Gram matrix is every member's Hessian."""
 
     link: ClassVar[str] = "identity"
-    """How `Fit.predict` reads scores: "identity" or "log" for a regression, and "sign", "logit" or
-    "softmax" for classes."""
+    """How `Fit.predict` reads scores: "identity", "log" or "sigmoid" for a regression, and "sign",
+    "logit" or "softmax" for classes."""
 
     def lines(self) -> Lines:
         """List the (slope, offset) pairs, by rising slope, whose maximum is phi.
@@ -214,8 +214,10 @@ class Loss(Module):
     """Whether the targets are class labels."""
     _by_row: ClassVar[bool] = False
     """Whether the profile differs from row to row, so that it takes only whole arrays of inputs."""
-    _coupled: ClassVar[bool] = False
-    """Whether a row's loss depends on the differences of several scores."""
+    _multiclass: ClassVar[bool] = False
+    """Whether each row has one label, and a score for each class."""
+    _shift_invariant: ClassVar[bool] = False
+    """Whether adding one number to all the scores of a row leaves its loss as it is."""
     _dispersed: ClassVar[bool | None] = None
     """Whether the likelihood that the loss stands for has a dispersion. None if there is none."""
 
@@ -293,8 +295,16 @@ class Loss(Module):
         return 0
 
     def _normalized(self, u: Array) -> Array:
-        """Make a coupled loss a sum over the outputs, by a constant for each row."""
+        """Shift each row's scores, if that is free, so that its loss is a sum over the outputs."""
         return u
+
+    def _hessian_diagonal(self, curvature: Array) -> Array:
+        """Return the diagonal of each row's Hessian in its scores."""
+        return curvature
+
+    def _centred_step(self, curvature: Array, v: Array) -> Array:
+        """Take off a step the part that the loss does not see, so that Hv = curvature·v."""
+        return v
 
     def _constant(self) -> Any:
         """Return what was taken off each row's loss to make its infimum zero."""

@@ -31,7 +31,7 @@ def _series(t: Array) -> Array:
 _series = numpy_version(_series)(jax.jit(_series))
 
 
-def _remainder(t: Array) -> Array:
+def remainder(t: Array) -> Array:
     """Return eᵗ - 1 - t."""
     return xp.where(xp.abs(t) < 1, t * t * _series(t), xp.exp(t) - 1 - t)
 
@@ -83,7 +83,7 @@ class PoissonProfile(_LogLinkProfile):
 
     def phi(self, u: Array) -> Array:
         # The last term is zero, but its derivative in y is not.
-        return xp.where(self.y > 0, self.y * _remainder(u), xp.exp(u) - self.y * u)
+        return xp.where(self.y > 0, self.y * remainder(u), xp.exp(u) - self.y * u)
 
     def phi_prime(self, u: Array) -> Array:
         rise = xp.where(xp.abs(u) < 1, u + u * u * _series(u), xp.exp(u) - 1)

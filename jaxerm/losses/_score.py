@@ -26,12 +26,11 @@ class ScoreLoss(RowwiseLoss):
     Define `value`, which must be finite at every score. It may be negative. Set `link` to "log" if
     `Fit.predict` should give exp(score). Annotated attributes become fields.
 
-    >>> class NegativeBinomial(je.losses.ScoreLoss):
-    ...     size: float
+    >>> class Geometric(je.losses.ScoreLoss):
     ...     link = "log"
     ...     def value(self, y, score):
-    ...         return (y + self.size) * jnp.logaddexp(score, jnp.log(self.size)) - y * score
-    >>> float(NegativeBinomial(2.0).derivative(1.0, 0.0).round(6))
+    ...         return (y + 1) * jnp.logaddexp(score, 0) - y * score
+    >>> float(Geometric().derivative(1.0, 0.0).round(6))
     0.0
     """
 

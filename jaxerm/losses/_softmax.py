@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jaxerm._core.arithmetic import as_float, divide, epsilon, matmul
 from jaxerm._core.checks import as_count, is_traced, namespace
 from jaxerm._core.module import Requirement, static
-from jaxerm._core.namespace import stop_gradient, xp
+from jaxerm._core.namespace import in_numpy, stop_gradient, xp
 from jaxerm._runtime.fusion import folded, fusion_barrier
 from jaxerm._runtime.linalg import inverse_cholesky
 from jaxerm.losses._base import Loss, Mean, RowwiseLoss
@@ -48,7 +48,7 @@ class Softmax(RowwiseLoss):
     link: ClassVar[str] = "softmax"
     _dispersed: ClassVar[bool] = False
     _classifies: ClassVar[bool] = True
-    _coupled: ClassVar[bool] = True
+    _multiclass: ClassVar[bool] = True
 
     def requirements(self) -> Iterable[Requirement]:
         if self.classes is not None:
@@ -146,7 +146,14 @@ class SoftmaxProfile(PoissonProfile):
     the loss above. Feasible slopes are p - y, with each column of p in the simplex.
     """
 
-    _coupled: ClassVar[bool] = True
+    _shift_invariant: ClassVar[bool] = True
+
+    def _hessian_diagonal(self, curvature: Array) -> Array:
+        return curvature * (1 - curvature)  # The Hessian is diag(p) - ppᵀ, for the curvature p.
+
+    def _centred_step(self, curvature: Array, v: Array) -> Array:
+        weighted = curvature * v
+        return v - (weighted.sum(-2, keepdims=True) if in_numpy() else folded(jnp.add, weighted))
 
     def _normalized(self, u: Array) -> Array:
         return log_probabilities(u, 0)

@@ -1,13 +1,10 @@
 """A regularizer near a point: its active set, and its term of the Lagrangian there."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-
-if TYPE_CHECKING:
-    from jaxerm.regularizers._base import Regularizer
 
 
 class ActiveFeatures(NamedTuple):
@@ -50,7 +47,7 @@ class RegularizerModel:
     scales_duals = True
     """Whether dual points near the optimum must as a rule be scaled to be feasible."""
 
-    def __init__(self, regularizer: "Regularizer", like: Array) -> None:
+    def __init__(self, regularizer: Any, like: Array) -> None:
         self.regularizer = regularizer
         self.zero = jnp.zeros(like.shape, like.dtype)
 

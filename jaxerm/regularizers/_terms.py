@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +10,6 @@ from jax import Array
 
 from jaxerm._core.arithmetic import divide, matmul, soft_threshold
 from jaxerm.regularizers._model import ActiveFeatures, RegularizerModel
-
-if TYPE_CHECKING:
-    from jaxerm.regularizers._base import Regularizer
 
 
 class Terms(NamedTuple):
@@ -36,7 +33,7 @@ class TermsModel(RegularizerModel):
     a constraint that never binds. A radius of zero reads as 1, and `pinned` holds θ at zero.
     """
 
-    def __init__(self, regularizer: "Regularizer", like: Array) -> None:
+    def __init__(self, regularizer: Any, like: Array) -> None:
         super().__init__(regularizer, like)
         l1, l2, limits = self.terms = regularizer.terms()
         self.l1, self.l2 = (self.zero if t is None else self.zero + t for t in (l1, l2))

@@ -64,7 +64,7 @@ class Damping(NamedTuple):
     ) -> tuple[Array, Array, Array]:
         """Return the rows' curvature, the columns' own, and what to add to the diagonal."""
         added = jnp.maximum(self.rows, problem.eps * typical_curvature)
-        if problem.loss._classifies and not problem.loss._coupled:
+        if problem.loss._classifies and not problem.loss._shift_invariant:
             added /= 1 + jnp.square(u / _FAR_MARGIN)
         curvature = problem.curvature(u) + added
         sizes = problem.average(curvature) * jnp.square(problem.scale)

@@ -99,8 +99,7 @@ def _search(problem: Problem, metric: Any, start: _Round, stop: Stop) -> tuple[A
         value, duals, curvature = problem.loss._rough_terms(state.scores)
         objective = problem.mean(value) + jnp.sum(ridge * x * x) / 2
         gradient = problem.loss_gradient(duals) + ridge * x
-        own = curvature * (1 - curvature) if problem.loss._coupled else curvature
-        multiple = problem.output_means(own)
+        multiple = problem.output_means(problem.loss._hessian_diagonal(curvature))
         multiple = jnp.maximum(multiple, _LEAST_CURVATURE * multiple.mean())
         preconditioned = metric.solve(problem, gradient, multiple, strength)
         preconditioned = problem.canonical(preconditioned)
@@ -114,7 +113,7 @@ def _search(problem: Problem, metric: Any, start: _Round, stop: Stop) -> tuple[A
         direction = jnp.where(accepted, direction, state.direction)
 
         moved = problem.input_step(direction)
-        spread = moved - folded(jnp.add, curvature * moved) if problem.loss._coupled else moved
+        spread = problem.loss._centred_step(curvature, moved)
         each = curvature * spread * spread
         along = problem.mean(folded(jnp.add, each) if problem.design.outputs else each)
         along += jnp.sum(ridge * direction * direction)

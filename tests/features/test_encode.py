@@ -102,6 +102,7 @@ def test_names_reach_the_fit_through_a_saved_chain(sparse, tmp_path):
 def test_only_rows_keep_the_names_and_other_results_are_plain():
     X = je.features.standardize(DUMMIES)(DUMMIES)
     assert X[:5].feature_names == X[DUMMIES.lift > 0, :].feature_names == NAMES
+    assert pickle.loads(pickle.dumps(X[[1, 2], ...].astype("f4").copy())).feature_names == NAMES
     assert X[:, ::-1].feature_names is X.T.feature_names is X[0].feature_names is None
     assert type(X + 1) is type(X.mean(0)) is np.ndarray and type(X.sum()) is np.float64
     backward = je.features.standardize(DUMMIES.iloc[:, ::-1])(DUMMIES)

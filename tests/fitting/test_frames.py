@@ -56,3 +56,13 @@ def test_categories_and_lazy_frames_are_refused():
         je.fit(regions, Y, "square")
     with pytest.raises(ValueError, match="Collect it first"):
         je.fit(pl.LazyFrame(FORWARD), Y, "square")
+
+
+def test_record_batches_and_columns_that_arrow_backs():
+    fit = je.fit(pd.DataFrame(FORWARD), Y, "square", intercept=True)
+    assert_allclose(fit.predict(pa.record_batch(BACKWARD)), Y)
+    for cells in (pa.array(["1", "2"] * 25), pa.array([1, 2] * 25).dictionary_encode()):
+        frame = pd.DataFrame({"c": pd.arrays.ArrowExtensionArray(cells)})
+        with pytest.raises(ValueError, match="not numbers, 'c'"):
+            je.fit(frame, Y, "square")
+        assert je.features.encode(frame).output_names == ("c=1", "c=2")

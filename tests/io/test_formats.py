@@ -197,3 +197,45 @@ def test_no_prediction_depends_on_the_notes_of_a_run(stored):
     wanted = predicted(rows)
     Path("run").write_text(text.replace("One-hot encoded", "LIBSVM format, decimal comma"))
     assert_array_equal(predicted(rows), wanted)
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "rows"),
+    [
+        ("note,a,y,z\r,1,2.5,3\r,4,5.5,6\r,7,8.5,9\r", {"drop": "note,z"}, [[1], [4], [7]]),
+        ("id,a,y\n#1,1,2.5\n#2,4,5.5\nW3,7,8.5\n", {}, [[1], [4], [7]]),
+        ("id,a,y\n#1,1,2.5\n#2,4,5.5\n#3,7,8.5\n", {}, [[1], [4], [7]]),
+        (
+            "@relation r\n@attribute id string\n@attribute a real\n@attribute y real\n@data\n"
+            "B,1,2.5\n#1,4,5.5\n%,0,0\nC,7,8.5\n",
+            {},
+            [[1], [4], [7]],
+        ),
+    ],
+)
+def test_no_row_is_lost_or_shifted(content, options, rows):
+    Path("data").write_bytes(content.encode())
+    data = je.io.read("data", **options)
+    assert (data.X.tolist(), data.y.tolist()) == (rows, [2.5, 5.5, 8.5])
+
+
+def test_codes_and_long_identifiers_are_not_taken_for_floats():
+    groups = 2**60 + np.arange(30) % 5
+    frame = pd.DataFrame({"g": groups, "k": pd.Categorical([10, 20] * 15), "c": ["NA", "ZA"] * 15})
+    frame.assign(y=FRAME.y).to_parquet("data")
+    frame.assign(y=FRAME.y).drop(columns="c").to_csv("text", index=False)
+    assert je.io.read("data", drop="g").features == ("k=20", "c=ZA")
+    assert [len(set(je.io.read(name, aside="g").aside["g"])) for name in ("data", "text")] == [5, 5]
+
+
+def test_predict_neither_shifts_columns_nor_drops_a_broken_row(capsys):
+    frame = pd.DataFrame({"a": FRAME.dose, "s": ["+", "-"] * 15, "y": 2 * FRAME.dose})
+    frame.to_csv("data", index=False, header=False)
+    assert main(["sweep", "data", *QUICK]) == 0
+    frame.set_axis(range(3), axis=1)[1::2].to_parquet("new")
+    assert_allclose(predicted("new"), frame.y[1::2], atol=0.02)
+    frame[["a", "y"]].to_csv("data", index=False)
+    assert main(["sweep", "data", *QUICK, "--overwrite"]) == 0
+    Path("new").write_text("a\n<1\n1\n4\n")
+    assert main(["predict", "run", "new", "--out", "other.csv"]) == 1
+    assert "line 2, column 'a': '<1'" in capsys.readouterr().err

@@ -108,7 +108,10 @@ SAME = {
     "sample column": table([["sample", *HEADER], *NUMBERED]),
     "row numbers without header": table(NUMBERED),
     "row names": table([["who", *HEADER], *([f"p{i}", *row] for i, row in enumerate(ROWS))]),
-    "arff": "% Trial\n@RELATION t\n@attribute d real\n@data\n" + BARE + "%\n% 1,2,3,4\n",
+    "arff": "% Trial\n@RELATION t\n@attribute d real\n@attribute c string\n@attribute k real\n"
+    + "@attribute cured {no,yes}\n@data\n"
+    + BARE
+    + "%\n% 1,2,3,4\n",
     "late windows-1252": ("\n" * 70_000 + CLEAN).encode("cp1252"),
     "character across two blocks": "\n" * (2**16 - 1 - CLEAN.index("é")) + CLEAN,
     "long first line": "# µ" + " x" * 40_000 + "\n" + CLEAN,

@@ -111,5 +111,5 @@ def _rounded(problem: Problem, x: Array, dtype: Any) -> Coefficients:
     x = problem.canonical(x)
     x = problem.with_theta(x, rounded(problem.regularizer.retract(problem.theta(x))))
     theta, intercept = problem.coefficients(stored(x) if problem.design.intercept else x)
-    centred = problem.design.intercept and problem.loss._coupled
+    centred = problem.design.intercept and problem.loss._shift_invariant
     return theta, rounded(stored(intercept) if centred else intercept)

@@ -207,7 +207,7 @@ class Rounding {
         (r_.value(x_) <= (is_free ? max(level, kLostPenalty * problem_.baseline()) : kZero)) &
         (is_null() | (loss <= kNoiseUnits * unit_ * problem_.tolerance_scale(problem_.baseline())));
     if (!any(may_be)) return kNone;
-    if (problem_.loss().has_no_minimum() && !problem_.loss().has_log_link()) {
+    if (problem_.loss().has_no_minimum() && !problem_.loss().is_deviance()) {
       return may_be & (loss <= level);
     }
     const auto mean = [&](auto function) {

@@ -15,7 +15,7 @@ namespace jaxerm {
 using Index = std::int64_t;
 
 // Changes whenever a type here does, so that a stale build is not loaded.
-constexpr Index kInterfaceVersion = 3;
+constexpr Index kInterfaceVersion = 4;
 constexpr Index kMostAxes = 16;
 
 // A contiguous array of floats, or for groups and a sparse X's indices, of integers. Its entries
@@ -85,6 +85,8 @@ enum class LossKind : Index {
   kPoisson,
   kGamma,
   kTweedie,
+  kBinomial,
+  kNegativeBinomial,
   kSoftmax,
   kHinge,
   kAbsolute,

@@ -33,7 +33,7 @@ struct ClippedQuadratic {
   }
 };
 
-// The next three have φ''(u + t) >= φ''(u) exp(-|t|), which gives them their room.
+// The next four have φ''(u + t) >= φ''(u) exp(-|t|), which gives them their room.
 
 // φ = log(1 + exp(-u)).
 [[gnu::always_inline]] inline Tangent logistic(Lanes u, Lanes /*target*/) {
@@ -70,6 +70,29 @@ struct Tweedie {
   }
 };
 
+// Half the deviance of y successes and `failures`, where u is the log-odds less log(y/failures).
+// With m trials and p = y/m, φ = m · (log(1 + p (exp(u) - 1)) - pu). If either count is zero, u is
+// the log-odds itself, and φ is m times a logistic loss.
+inline Tangent binomial(Lanes u, Lanes y, Lanes failures) {
+  constexpr double kFar = 700;  // Beyond it φ is a line.
+  // Swapping the outcomes makes p <= 1/2, so that no terms cancel by more than the slope allows.
+  const Lanes side = y > failures ? -kOne : kOne;
+  const Lanes m = y + failures;
+  const Lanes p = min(y, failures) / m;
+  const Lanes t = side * u;
+  const Lanes near = min(t, broadcast(kFar));
+  const Exponential odds = bounded_exp(near);
+  const Lanes rise = p * odds.less_one;
+  const Lanes level = log1p(rise < 0 ? -rise / (1 + rise) : rise);
+  const Lanes slope = (1 - p) * (rise / (1 + rise));
+  const Lanes value = (rise < 0 ? -level : level) - p * near + slope * (t - near);
+  const Tangent end = logistic(-t, kZero);
+  const Lanes curvature =
+      m * (p == 0 ? end.curvature : p * odds.value / (1 + rise) * ((1 - p) / (1 + rise)));
+  return {m * (p == 0 ? end.value : max(value, kZero)), m * side * (p == 0 ? -end.slope : slope),
+          curvature, t > kFar ? kZero : curvature / 2};
+}
+
 // One class's share of the softmax loss, at the logarithm u of its probability p. The Hessian in
 // the scores is diag(p) - ppᵀ, so here the curvature stands for p.
 inline Tangent softmax(Lanes u, Mask is_label) {
@@ -94,7 +117,7 @@ class Loss {
     if (kind == kModifiedHuber) quadratic_ = {two, -2 * two, kZero};
     if (kind == kSmoothedHinge) quadratic_ = {1 / parameter, -kOne, kZero};
     if (kind == kPoisson || kind == kGamma) parameter = kind == kGamma ? two : kOne;
-    if (has_log_link()) power_ = parameter;
+    if (is_deviance()) parameter_ = parameter;
     if (kind == kHinge) kinks_ = {{kZero, -kOne, kZero}};
     if (kind == kAbsolute) kinks_ = {{kZero, -kOne, kOne}};
     if (kind == kPinball) kinks_ = {{kZero, -parameter, 1 - parameter}};
@@ -104,20 +127,33 @@ class Loss {
 
   // Empty if the loss is smooth.
   [[nodiscard]] const std::vector<Kink>& kinks() const { return kinks_; }
-  // Returns the y^(2 - p) that `Tweedie` takes.
+  // Returns what a deviance's profile takes of y, which for `Tweedie` is y^(2 - p).
   [[nodiscard]] Lanes size_of(Lanes y) const {
+    if (counts_failures()) return y;
     if (kind_ == LossKind::kTweedie) {
       y = by_lane(
-          [&](Index lane) { return y[lane] > 0 ? std::pow(y[lane], 2 - power_[lane]) : 0; });
+          [&](Index lane) { return y[lane] > 0 ? std::pow(y[lane], 2 - parameter_[lane]) : 0; });
     }
-    return power_ == 2 ? kOne : y;
+    return parameter_ == 2 ? kOne : y;
+  }
+  // Returns the score from which a deviance's u counts: the one that fits y, if there is one.
+  [[nodiscard]] Lanes shift_of(Lanes y) const {
+    if (kind_ == LossKind::kBinomial) return (y > 0) & (y < 1) ? log(y) - log(1 - y) : kZero;
+    return y > 0 ? log(y) : (counts_failures() ? log(parameter_) : kZero);
+  }
+  // Returns the side to which u lowers a deviance for ever, or 0, given `size_of(y)`.
+  [[nodiscard]] Lanes escape_of(Lanes size) const {
+    return (kind_ == LossKind::kBinomial ? indicator(size == 1) : kZero) - indicator(size == 0);
   }
 
   [[nodiscard]] bool is_softmax() const { return kind_ == LossKind::kSoftmax; }
   [[nodiscard]] bool is_quadratic() const {
     return kind_ == LossKind::kSquare || kind_ == LossKind::kQuadratic;
   }
-  [[nodiscard]] bool has_log_link() const { return among(LossKind::kPoisson, LossKind::kTweedie); }
+  // Whether it is half the deviance of a generalised linear model, whose profile depends on y.
+  [[nodiscard]] bool is_deviance() const {
+    return among(LossKind::kPoisson, LossKind::kNegativeBinomial);
+  }
   // Whether y holds the labels of two classes, and u counts from the margin `corner`.
   [[nodiscard]] bool is_margin() const {
     return among(LossKind::kQuadratic, LossKind::kExponential) || kind_ == LossKind::kHinge;
@@ -167,7 +203,7 @@ class Loss {
   }
 
   // Calls use(profile), where profile(u, target) is the tangent for output k. The target is the
-  // softmax's label or Tweedie's size. With kinks, the slope is only a bound on its size.
+  // softmax's label or a deviance's size. With kinks, the slope is only a bound on its size.
   template <class Use>
   void with_profile(Index k, Use use) const {
     if (kind_ <= LossKind::kSmoothedHinge) return use(quadratic_);
@@ -175,7 +211,12 @@ class Loss {
     if (kind_ == LossKind::kExponential) {
       return use([](Lanes u, Lanes y) { return exponential(u, y); });
     }
-    if (has_log_link()) return use(Tweedie{2 - power_, 1 - power_});
+    if (counts_failures()) {
+      const double share = kind_ == LossKind::kBinomial ? 1 : 0;
+      const Lanes most = kind_ == LossKind::kBinomial ? kOne : parameter_;
+      return use([=](Lanes u, Lanes y) { return binomial(u, y, most - share * y); });
+    }
+    if (is_deviance()) return use(Tweedie{2 - parameter_, 1 - parameter_});
     if (is_softmax()) {
       return use([k](Lanes u, Lanes label) { return softmax(u, label == static_cast<double>(k)); });
     }
@@ -192,9 +233,13 @@ class Loss {
     return first <= kind_ && kind_ <= last;
   }
 
+  [[nodiscard]] bool counts_failures() const {
+    return among(LossKind::kBinomial, LossKind::kNegativeBinomial);
+  }
+
   LossKind kind_{};
   ClippedQuadratic quadratic_;
-  Lanes power_{};
+  Lanes parameter_{};  // Tweedie's power, or the negative binomial's size.
   std::vector<Kink> kinks_;
 };
 

@@ -58,7 +58,7 @@ class Sample {
   // or neither (0). For the softmax it is each class's score that is meant.
   [[nodiscard]] Lanes escape(Index k, Index i) const {
     if (loss_.is_softmax()) return targets(0, i) == static_cast<double>(k) ? kOne : -kOne;
-    return loss_.has_log_link() ? -indicator(targets(k, i) == 0) : kOne;
+    return loss_.is_deviance() ? loss_.escape_of(targets(k, i)) : kOne;
   }
 
   RowValues weights, signs, shifts;
@@ -135,7 +135,7 @@ class Sample {
     const Index depth = std::max(call.length(kY, 0), call.has(kOffset) ? outputs_ : 1);
     // Only what varies from row to row is stored, since reading it is part of every pass.
     const bool has_levels = !loss_.is_margin() && !loss_.is_softmax();
-    const bool has_targets = loss_.has_log_link() || loss_.is_softmax();
+    const bool has_targets = loss_.is_deviance() || loss_.is_softmax();
     const bool has_shifts = has_levels || call.has(kOffset);
     const double corner = loss_.is_margin() ? loss_.corner() : 0;
     signs.fill(kOne);
@@ -156,8 +156,8 @@ class Sample {
         Lanes shift = has_levels ? y[i] : broadcast(corner);
         if (loss_.is_margin()) {
           y[i] = sign = y[i] > 0 ? kOne : -kOne;
-        } else if (loss_.has_log_link()) {
-          shift = y[i] > 0 ? log(y[i]) : kZero;
+        } else if (loss_.is_deviance()) {
+          shift = loss_.shift_of(y[i]);
           largest_log = max(largest_log, abs(shift));
           y[i] = loss_.size_of(y[i]);
         }
