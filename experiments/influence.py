@@ -1,6 +1,6 @@
 """The influence of each training row on a validation loss.
 
-One gradient in the sample weights predicts what leaving out each row would do. It is checked
+`je.influence` predicts from one fit what leaving out each row would do. It is checked
 against refitting, and it exposes the rows of the breast-cancer data whose labels were flipped.
 """
 
@@ -20,22 +20,18 @@ def run(key, quick):
     flipped = np.arange(n) < n // 20
     labels = np.where(flipped, -y[train], y[train])
 
-    def validation_loss(weights):
-        fit = je.fit(
-            X[train], labels, "logistic", je.L2Penalty(0.1), weights=weights, intercept=True
-        )
-        return je.risk(fit, X[held], y[held], "logistic"), fit.converged
+    problem = X[train], labels, "logistic", je.L2Penalty(0.1)
 
-    evaluate = jax.jit(jax.value_and_grad(validation_loss, has_aux=True))
-    (loss, converged), gradient = evaluate(np.ones(n))
-    without, also_converged = np.array(
-        [evaluate(weights)[0] for weights in harness.progress(1 - np.eye(n), "refits")]
-    ).T
+    def validation_loss(fit):
+        return je.risk(fit, X[held], y[held], "logistic")
+
+    fit = je.fit(*problem, intercept=True)
+    refits = je.fit_batch(*problem, weights=1 - np.eye(n), intercept=True)
     return {
-        "predicted": -gradient,
-        "refitted": without - loss,
+        "predicted": je.influence(*problem, of=validation_loss, intercept=True),
+        "refitted": validation_loss(refits) - validation_loss(fit),
         "flipped": flipped,
-        "failed": int(not converged) + int(np.sum(also_converged == 0)),
+        "failed": int(np.sum(~refits.converged)),
     }
 
 

@@ -29,14 +29,18 @@ def step(layers, state, X, y):
     return optax.apply_updates(layers, updates), state
 
 
-def probe(key, features, y):
-    """Fit on rows that the network never saw, and test on the rest of them."""
-    features = features - features[:PROBE_ROWS].mean(0)
-    features /= jnp.sqrt(jnp.square(features[:PROBE_ROWS]).sum(1).mean())
-    labelled = features[:PROBE_ROWS], y[:PROBE_ROWS]
-    chosen = je.cross_validate(key, *labelled, "softmax", je.L2Penalty(STRENGTHS), intercept=True)
-    error = je.risk(chosen.fit, features[PROBE_ROWS:], y[PROBE_ROWS:], "zero_one")
-    return error, STRENGTHS[chosen.best], chosen.fit.converged
+def probe(key, layers, y):
+    """Fit every layer on rows that the network never saw, and test on the rest of them."""
+    layers = layers - layers[:, :PROBE_ROWS].mean(1, keepdims=True)
+    layers /= jnp.sqrt(jnp.square(layers[:, :PROBE_ROWS]).sum((1, 2), keepdims=True) / PROBE_ROWS)
+    labelled, penalties = (layers[:, :PROBE_ROWS], y[:PROBE_ROWS]), je.L2Penalty(STRENGTHS)
+    chosen = je.cross_validate_batch(key, *labelled, "softmax", penalties, intercept=True)
+    predictions = jax.vmap(je.Fit.predict)(chosen.fit, layers[:, PROBE_ROWS:])
+    return {
+        "error": jnp.mean(predictions != y[None, PROBE_ROWS:], 1),
+        "strength": STRENGTHS[chosen.best],
+        "failed": int(jnp.sum(~chosen.fit.converged)),
+    }
 
 
 def run(key, quick):
@@ -50,8 +54,7 @@ def run(key, quick):
     X, y, results = X[TRAIN_ROWS:], y[TRAIN_ROWS:], {}
     for name, probed in harness.progress([("untrained", untrained), ("trained", layers)], "probes"):
         hidden = itertools.accumulate(probed[:-1], network.hidden, initial=X)
-        error, strength, converged = np.array([probe(fold_key, h, y) for h in hidden]).T
-        results[name] = {"error": error, "strength": strength, "failed": int(sum(converged == 0))}
+        results[name] = probe(fold_key, jnp.stack(list(hidden)), y)
     wrong = network.outputs(layers, X).argmax(1) != y
     return {"probes": results, "network_error": wrong[PROBE_ROWS:].mean()}
 

@@ -1,7 +1,7 @@
-"""The fast and the slow rate of Proposition 5.
+"""The slow rate that Proposition 5 gives for the unpenalised risk.
 
-At a fixed λ the penalised objective converges as 1/n. To reach the best unpenalised risk, λ must
-shrink as 1/√n, and the guarantee slows to 1/√n. A coin whose bias shrinks with n attains that.
+To reach the best unpenalised risk, λ must shrink as 1/√n, and the guarantee slows from 1/n to 1/√n.
+A coin whose bias shrinks with n attains that.
 """
 
 import harness
@@ -28,10 +28,9 @@ def run(key, quick):
     sizes, replicates = harness.budget(quick)
     spheres = [harness.EASY] * len(sizes)
     coins = [je.distributions.BiasedCoin(0.75 / n**0.5) for n in sizes.tolist()]
-    fixed = je.L2Penalty(0.05)
     return {
-        "fast": je.excess_risk(key, harness.EASY, "logistic", fixed, sizes, replicates=replicates),
-        "slow": {
+        "sizes": sizes,
+        "laws": {
             "shifted sphere": with_shrinking_penalty(key, spheres, "logistic", sizes, replicates),
             "biased coin": with_shrinking_penalty(
                 key, coins, "hinge", sizes, harness.tosses(quick)
@@ -41,30 +40,16 @@ def run(key, quick):
 
 
 def draw(results, figure):
-    left, right = figure.subplots(1, 2)
-    fast = results["fast"]
-    je.plots.study(fast, left)
-    left.set_title(f"Fixed λ: slope {harness.slope(fast.sizes, fast.objective_excess):.2f}")
-    for (name, slow), style in zip(results["slow"].items(), ("o-", "s--"), strict=True):
-        label = f"{name}: slope {harness.slope(fast.sizes, slow['excess']):.2f}"
-        right.errorbar(
-            fast.sizes,
-            slow["excess"],
-            2 * slow["stderr"],
-            fmt=style,
-            color=COLORS["measured"],
-            label=label,
-        )
-        right.plot(
-            fast.sizes,
-            slow["bound"],
-            style[1:],
-            color=COLORS["sharp_bound"],
-            label=f"{name}: √2 GR‖θ*‖/√n",
-        )
-    right.set(xscale="log", yscale="log", xlabel="sample size n", ylabel="L(θ̂) − L(θ*)")
-    right.set_title("λ = √2 GR/(‖θ*‖√n)")
-    je.plots.legend(right)
+    figure.set_figwidth(7)
+    ax, n = figure.subplots(), results["sizes"]
+    for (name, found), style in zip(results["laws"].items(), ("o-", "s--"), strict=True):
+        label, color = f"{name}: slope {harness.slope(n, found['excess']):.2f}", COLORS["measured"]
+        ax.errorbar(n, found["excess"], 2 * found["stderr"], fmt=style, color=color, label=label)
+        label, color = f"{name}: √2 GR‖θ*‖/√n", COLORS["sharp_bound"]
+        ax.plot(n, found["bound"], style[1:], color=color, label=label)
+    ax.set(xscale="log", yscale="log", xlabel="sample size n", ylabel="L(θ̂) − L(θ*)")
+    ax.set_title("λ = √2 GR/(‖θ*‖√n)")
+    je.plots.legend(ax)
 
 
 if __name__ == "__main__":

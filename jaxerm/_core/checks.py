@@ -156,6 +156,13 @@ def as_count(name: str, value: Any, least: int = 1, most: float = np.inf) -> int
     return int(value)
 
 
+def as_flag(name: str, value: Any) -> bool:
+    """Accept True or False, and nothing that merely converts to one."""
+    if not isinstance(value, bool | np.bool_):
+        raise ValueError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
 def as_key(key: Any) -> Array:
     """Accept one JAX random key, typed or raw."""
     dtype = getattr(key, "dtype", None)

@@ -29,6 +29,9 @@ class Result(Module):
         """Return the line printed above the table."""
         return type(self).__name__
 
+    def _printed_columns(self) -> dict[str, Any]:
+        return self.columns()
+
     def _details(self) -> str:
         """Return what is printed below the table."""
         return ""
@@ -42,7 +45,8 @@ class Result(Module):
     def __repr__(self) -> str:
         leaves = jax.tree.leaves(self)
         if all(_is_concrete(leaf) for leaf in leaves) and leaves:
-            return f"{self.heading()}\n{format_table(self.columns(), SHOWN_ROWS)}{self._details()}"
+            table = format_table(self._printed_columns(), SHOWN_ROWS)
+            return f"{self.heading()}\n{table}{self._details()}"
         fields = (f"{f.name}={getattr(self, f.name)!r}" for f in dataclasses.fields(self))
         return f"{type(self).__name__}({', '.join(fields)})"
 

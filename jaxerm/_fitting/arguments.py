@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxerm import losses
 from jaxerm._core.arrays import to_array, to_exact_array
-from jaxerm._core.checks import as_shaped, cast, is_traced, require, with_dtype, within
+from jaxerm._core.checks import as_flag, as_shaped, cast, is_traced, require, with_dtype, within
 from jaxerm._core.labels import Classes, as_labels, many_classes, two_classes
 from jaxerm._core.names import by_name, by_output, check_rows, labelled_parts, names_of
 from jaxerm._core.predictors import refuse_frame
@@ -61,8 +61,7 @@ def _read_data(
     bounds: tuple[Any, Any],
 ) -> tuple[Data, Classes | None, Unrounded]:
     """Convert the data, checking each shape after any batch axis. Also return any classes."""
-    if not isinstance(intercept, bool | np.bool_):
-        raise ValueError(f"intercept must be True or False, not {intercept!r}.")
+    intercept = as_flag("intercept", intercept)
     (n, d), dtype, classes = X.shape[-2:], X.dtype, None
 
     def rows(value: Any, axes: int = 1) -> tuple[int, ...]:
@@ -105,7 +104,7 @@ def _read_data(
         weights,
         with_dtype(loss, dtype),
         regularizer,
-        bool(intercept),
+        intercept,
         outputs,
         offset,
         _read_bounds(*bounds, X),

@@ -220,7 +220,7 @@ class Fit(Result):
         return f"\n\n{format_table({'feature': list(map(str, names)), **shown}, SHOWN_ROWS)}"
 
 
-def fitted_values(link: str, scores: Array) -> Array:
+def fitted_values(link: str, scores: Any) -> Array:
     """Turn a regression's scores into the values that it predicts."""
     return _means.sized(np.size(scores), link, scores) if link in ("log", "sigmoid") else scores
 

@@ -107,9 +107,9 @@ def _sandwich(
     response = matmul(problem.coefficients(problem.basis()).T, inverse)
     covariance = matmul(matmul(response, middle), response.T)
     covariance = (covariance + covariance.T) / 2
-    errors, count = safe_sqrt(xp.maximum(xp.diagonal(covariance), 0)), fit.theta.size
-    last = errors[count:] if data.intercept else xp.zeros_like(fit.intercept)
-    stderr, last = errors[:count].reshape(fit.theta.shape), last.reshape(fit.intercept.shape)
+    errors, size = safe_sqrt(xp.maximum(xp.diagonal(covariance), 0)), fit.theta.size
+    last = errors[size:] if data.intercept else xp.zeros_like(fit.intercept)
+    stderr, last = errors[:size].reshape(fit.theta.shape), last.reshape(fit.intercept.shape)
     return Estimate(stderr, last, covariance, freedom, *statistics, determined)
 
 

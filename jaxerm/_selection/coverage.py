@@ -256,7 +256,7 @@ def _ridge_ends(
     residual eᵢ - cᵢt, where h = xᵀG⁻¹x and cᵢ = xᵢᵀG⁻¹x for the penalised Gram matrix G of X.
     """
 
-    def ends(data: Data, fit: Fit, rows: Array, offset: Array | None) -> tuple[Array, Array]:
+    def ends(data: Data, fit: Fit, rows: Any, offset: Array | None) -> tuple[Array, Array]:
         problem = SmoothProblem.of(data)
         x = problem.solution_near(fit)
         u = problem.loss_inputs(x)
@@ -265,7 +265,7 @@ def _ridge_ends(
         if problem.centre is not None:
             rows = xp.column_stack([rows - problem.centre, xp.ones_like(rows[:, 0])])
         solved = matmul(rows, inverse) / u.shape[1]
-        h, c = xp.vecdot(solved, rows), matmul(solved, problem.A.T)
+        h, c = xp.vecdot(solved, rows), matmul(problem.A, solved.T).T
         centre = matmul(rows, x[0]) + (0 if offset is None else offset)
         centre = xp.where(regular & fit.converged, centre, np.nan)
         return tuple(centre + side * (1 + h) * _reach(-side * u, c, rank) for side in (-1, 1))

@@ -12,7 +12,7 @@ from jaxerm import losses
 from jaxerm._core.arithmetic import epsilon, matmul
 from jaxerm._core.arrays import is_sparse, to_exact_array
 from jaxerm._core.caller import warn
-from jaxerm._core.checks import is_traced
+from jaxerm._core.checks import as_flag, is_traced
 from jaxerm._core.control import only_if
 from jaxerm._core.namespace import sequentially, stop_gradient, xp
 from jaxerm._core.nan_derivative import nan_unless, total
@@ -111,9 +111,7 @@ def leave_one_out_scores(
     >>> je.leave_one_out_scores(X, y, "square").round(6).tolist()
     [1.5, 1.5, 0.0]
     """
-    if not isinstance(exact, bool | np.bool_):
-        raise ValueError(f"exact must be True or False, not {exact!r}.")
-    refits = exact or not losses.get(loss).smooth
+    refits = as_flag("exact", exact) or not losses.get(loss).smooth
     call = read_call("fit", X if refits else _dense(X), y, loss, regularizer, **options)
     if not refits:
         return _approximated(call, "leave_one_out_scores").scores
@@ -303,7 +301,7 @@ def _by_newton_steps(
     return _LeftOut(jnp.where(known, risk, jnp.nan), _as_scores(data, u)), exact.point.x
 
 
-def _row_blocks(A: Array, inverse: Array) -> Array:
+def _row_blocks(A: Any, inverse: Array) -> Array:
     """Return aᵢᵀ M aᵢ for each row aᵢ of A and each block M of the inverse, of shape (K, K, n)."""
     (_, p), K = A.shape, len(inverse) // A.shape[1]
     blocks = inverse.reshape(K, p, K, p).swapaxes(1, 2).reshape(-1, p, p)

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxerm._core.arithmetic import mean_and_stderr
 from jaxerm._core.caller import warn
-from jaxerm._core.checks import as_count, as_key, is_traced
+from jaxerm._core.checks import as_count, as_flag, as_key, is_traced
 from jaxerm._core.pathwise import refuse_derivative_through_jumps
 from jaxerm._fitting import ConvergenceWarning, Status
 from jaxerm._runtime.chunks import take
@@ -52,6 +52,7 @@ def excess_risk(
     sizes: Any,
     *,
     replicates: int = 256,
+    intercept: bool = False,
     bounds: bool = True,
     predict: bool | None = None,
     solver: Any = None,
@@ -62,7 +63,7 @@ def excess_risk(
 ) -> Study:
     """Measure the expected excess risk of ERM at each size, beside bounds and a prediction.
 
-    Each replicate draws a sample, fits it with no intercept, and takes its population risk.
+    Each replicate draws a sample, fits it, and takes its population risk.
     A ball gives Proposition 4 of Bach (2020), and an l2 or elastic-net penalty Proposition 5.
     The numbers for one size depend on the key and that size only. Fits that stop short of `tol`
     stay in the means, with their gaps. Those with no minimiser make the means at their size NaN.
@@ -78,6 +79,8 @@ def excess_risk(
             differ by feature use the penalty's `weights`, or a grid of shape (members, d).
         sizes: The sample sizes, as concrete integers.
         replicates: How many samples to draw at each size.
+        intercept: Whether to fit an unpenalised intercept. The theory assumes none, so the bounds
+            are then infinite and the predictions NaN.
         bounds: Whether to insist on a Lipschitz constant. If False, a loss that has none is
             accepted, and its bounds are infinite.
         predict: Whether to add `predict_excess_risk` and the fast bound, where they apply. By
@@ -98,6 +101,7 @@ def excess_risk(
         raise ValueError(f"predict must be True, False or None, but it is {predict!r}.")
     sampler = distribution if is_sampler(distribution) else None
     options: dict[str, Any] = {
+        "intercept": as_flag("intercept", intercept),
         "solver": solver,
         "tol": tol,
         "max_steps": max_steps,
@@ -122,6 +126,7 @@ def measure(
     progress: bool = False,
     sampler: Distribution | None = None,
     *,
+    intercept: bool = False,
     solver: Any = None,
     tol: float | None = None,
     max_steps: int | None = None,
@@ -147,20 +152,21 @@ def measure(
             type(distribution).__name__,
             "Differentiate predict_excess_risk, or take finite differences.",
         )
-    constants = constants_of(distribution, loss, regularizer)
-    if bounds and not is_traced(constants) and applies(constants) and np.isinf(constants.G):
+    constants = constants_of(distribution, loss, regularizer, intercept)
+    insists = bounds and not intercept and not is_traced(constants)
+    if insists and applies(constants) and np.isinf(constants.G):
         raise ValueError(
             f"{type(loss).__name__} has no finite Lipschitz constant here, so the bounds do not "
             "apply. Use a ball and a distribution with bounded features and targets, or a "
             'Lipschitz loss such as "logistic", or pass bounds=False to simulate without them.'
         )
     options = {"solver": solver, "tol": tol, "max_steps": max_steps, "memory": memory}
-    trial = Trial(key, setting, constants, sampler, options)
+    trial = Trial(key, setting, constants, sampler, options | {"intercept": intercept})
     # Where a sample is a weighting of atoms, so is the population. It then joins the batch, which
     # saves compiling a fit for it alone.
     at_defaults = solver is None and tol is None and max_steps is None
     joins = {n: rows is None and at_defaults for n, rows in layouts.items()}
-    alone = None if all(joins.values()) else distribution._best(loss, regularizer, valid)
+    alone = None if all(joins.values()) else distribution._best(loss, regularizer, valid, intercept)
 
     def at_size(n: int) -> dict[str, Any]:
         members = np.arange(POPULATION if joins[n] else 0, replicates, dtype=np.int32)
@@ -170,7 +176,7 @@ def measure(
         return _summarize(setting, constants, np.int32(n), outcomes, apart)
 
     parts = [at_size(n) for n in sizes]
-    study, best = _join(replicates, parts, setting, constants)
+    study, best = _join(replicates, intercept, parts, setting, constants)
     warn_unless_found(best)
     if notes := failed_fits(study):
         warn("\n".join(notes), ConvergenceWarning)
@@ -207,6 +213,10 @@ def _summarize(
     statuses = jnp.where(valid, outcomes.status, Status.INVALID_INPUT.value)
     rademacher, rademacher_stderr = mean_and_stderr(outcomes.rademacher)
     epsilon = jnp.maximum(outcomes.gap, 0).mean()
+    variance = None
+    if outcomes.theta is not None:
+        mean_fit = outcomes.theta.mean(0), outcomes.intercept.mean(0)
+        variance = outcomes.risk.mean() - distribution._risk(*mean_fit, loss)
     summary = {
         "sizes": n,
         "excess": excess,
@@ -218,6 +228,7 @@ def _summarize(
         "optimization_error": epsilon,
         "risk": outcomes.risk.mean(),
         "risk_stderr": risk_stderr,
+        "variance": variance,
         "zero_one_risk": outcomes.zero_one_risk.mean() if loss._classifies else None,
         "train_risk": jnp.mean(outcomes.train_objective - outcomes.penalty),
         "failed": jnp.sum(statuses != Status.CONVERGED.value, dtype=jnp.int32),
@@ -234,9 +245,13 @@ def _summarize(
     return blank_unless(valid, summary, setting)
 
 
-@functools.partial(Unoptimised, static=1)
+@functools.partial(Unoptimised, static=2)
 def _join(
-    replicates: int, parts: list[dict[str, Any]], setting: Setting, constants: Constants
+    replicates: int,
+    intercept: bool,
+    parts: list[dict[str, Any]],
+    setting: Setting,
+    constants: Constants,
 ) -> tuple[Study, Optimum]:
     """Stack the sizes. Also return the population's optimum."""
     columns = jax.tree.map(lambda *values: jnp.stack(values), *parts)
@@ -246,4 +261,7 @@ def _join(
     shared |= blank_unless(setting.valid, constants, setting)._asdict()
     shared["dimension"] = jnp.int32(setting.distribution.dimension)
     proposition = BALL_PROPOSITION if is_constraint(setting.regularizer) else PENALTY_PROPOSITION
-    return Study(**columns | shared, replicates=replicates, proposition=proposition), best
+    if intercept:
+        columns |= {name: columns[name] + jnp.inf for name in columns if name.endswith("bound")}
+    settings = {"replicates": replicates, "proposition": proposition, "intercept": intercept}
+    return Study(**columns | shared | settings), best

@@ -7,6 +7,10 @@ A new row's score u is normal, and training on the row moves it to v, where the 
 
 For a ball, λ >= 0 is the least that keeps E‖θ̂‖² within D². Such equations are theorems for
 Gaussian features with n proportional to d (El Karoui et al., 2013; Loureiro et al., 2021).
+
+They take the leverage κ of a row to be the same under every sample. That fails if a sample often
+misses the few rows that determine some direction of θ, as it does with polynomial features at
+small n. The mean excess then comes from rare samples, and may be any number of times larger.
 """
 
 import functools
@@ -30,6 +34,9 @@ _MAX_STEPS = 500
 _LEAST_RATE = 0.1
 _WANTED = 1e-6
 """A change that float32 goes on to for as long as rounding lets it."""
+_MOST_LEVERAGE_VARIANCE = 0.2
+"""Set by simulating least squares on polynomial, heavy-tailed, categorical and real features."""
+_PROBES = 128
 _PATH_NODES, _PATH_WEIGHTS = np.polynomial.legendre.leggauss(5)
 
 
@@ -39,6 +46,7 @@ class Excess(NamedTuple):
     objective: Array
     risk: Array
     converged: Array
+    has_erratic_leverage: Any = False
 
 
 class _Law(NamedTuple):
@@ -53,7 +61,27 @@ class _Law(NamedTuple):
 def fixed_point(setup: Setup, limit: Sandwich, n: Array) -> Excess:
     """Solve the equations from their limit, with derivatives by the implicit function theorem."""
     law = _solution((setup, limit, n))
-    return _excess(setup, limit, law.mean, law.V / n)
+    excess = _excess(setup, limit, law.mean, law.V / n)
+    if setup.distribution._continuous:  # Normal or spherical features have no rare directions.
+        return excess
+    variance = _leverage_variance(*lax.stop_gradient((setup, limit, law, n)))
+    return excess._replace(has_erratic_leverage=variance > _MOST_LEVERAGE_VARIANCE)
+
+
+def _leverage_variance(setup: Setup, limit: Sandwich, law: "_Law", n: Array) -> Array:
+    """Estimate the variance of a row's leverage over samples, relative to its square.
+
+    A sampled row z with curvature c lowers the leverage of x by c(xᵀQz/n)², so the n rows give it
+    the variance n E[c²(xᵀQz/n)⁴]. The rows x count in proportion to their leverage.
+    """
+    nodes, field = smoothed(setup, limit.features, law.mean, law.V / n, law.Q / n)
+    leverage = nodes.quadratic(law.Q / n)
+    mass = jnp.cumsum(nodes.weights * leverage)
+    levels = (np.arange(_PROBES, dtype=mass.dtype) + 0.5) / _PROBES * mass[-1]
+    probes = jnp.searchsorted(mass, levels, method="compare_all")
+    cross = matmul(matmul(nodes.X[probes], law.Q / n), nodes.X.T)
+    shares = divide(cross * cross * field.curvature[None], leverage[probes, None])
+    return n * matmul(shares * shares, nodes.weights).mean()
 
 
 _Function = Callable[[Array], Array]

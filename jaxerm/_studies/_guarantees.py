@@ -26,14 +26,17 @@ class Constants(NamedTuple):
 
 
 @Unoptimised
-def constants_of(distribution: Distribution, loss: Loss, regularizer: Regularizer) -> Constants:
+def constants_of(
+    distribution: Distribution, loss: Loss, regularizer: Regularizer, intercept: Any = False
+) -> Constants:
     """Derive the constants from the population, never from a sample."""
     R, targets = distribution._feature_scale(), distribution._target_bound()
     _, l2, limits = terms_of(regularizer) or Terms()
     if limits:
         d = distribution.dimension * loss._scores
         D = jnp.min(jnp.array([radius * d ** max(0, 1 / 2 - 1 / p) for p, radius in limits]))
-        G = loss.lipschitz(times(distribution._feature_bound(), D), targets)
+        largest_score = jnp.where(intercept, jnp.inf, times(distribution._feature_bound(), D))
+        G = loss.lipschitz(largest_score, targets)
         return Constants(G, R, D, jnp.zeros_like(R))
     lam = jnp.zeros_like(R) if l2 is None else l2.min()
     G = loss.lipschitz(jnp.full_like(R, jnp.inf), targets)

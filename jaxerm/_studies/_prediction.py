@@ -138,7 +138,9 @@ def obstacle(setting: Setting) -> str | None:
     return None
 
 
-def _failure(prediction: Prediction, limit: Sandwich, best: Optimum) -> str | None:
+def _failure(
+    prediction: Prediction, limit: Sandwich, solved: Excess | None, best: Optimum
+) -> str | None:
     """Say why concrete predictions are NaN, and what to do."""
     if is_traced(prediction.converged, best.converged) or np.all(prediction.converged):
         return None
@@ -150,6 +152,13 @@ def _failure(prediction: Prediction, limit: Sandwich, best: Optimum) -> str | No
         return "the population's optimum was not found. Use features of like scale"
     if not limit.strictly_complementary:
         return "the unconstrained optimum lies just on the sphere. Change the radius slightly"
+    if solved is not None and np.any(solved.has_erratic_leverage):
+        largest = np.asarray(prediction.sizes)[np.asarray(solved.has_erratic_leverage)].max()
+        return (
+            f"a sample of {largest:,} rows often misses the few rows that determine some direction "
+            "of θ. The mean excess then comes from rare samples, and can be far above the "
+            "heuristic's. Use larger sizes, or regularize more"
+        )
     return (
         "the fixed point was not found, as happens where most samples have no minimiser. Use "
         "larger sizes, or regularize more"
@@ -178,7 +187,7 @@ def predict(
         each = [fixed_point(setup, limit, n) for n in counts]
         solved = jax.tree.map(lambda *values: np.stack(values), *each)
     found = _assemble(limit, solved, np.array(sizes, np.int32), setting, best.converged)
-    cause = _failure(found, limit, best)
+    cause = _failure(found, limit, solved, best)
     return found, limit, [f"Some predictions are NaN, because {cause}."] if cause else []
 
 
@@ -201,15 +210,17 @@ def _assemble(
     holds &= limit.stationary & limit.nonsingular & limit.strictly_complementary
     asymptotic = Excess(limit.objective_constant / n, limit.risk_constant / n, sizes > 0)
     best = asymptotic if solved is None else solved
+    trusted = jnp.logical_not(best.has_erratic_leverage)
+    objective, risk = (nan_unless(trusted, a, total(setting)) for a in (best.objective, best.risk))
     penalty = limit.optimum - limit.risk
     prediction = Prediction(
         sizes=sizes,
-        objective_excess=best.objective,
-        excess=best.risk - penalty,
-        risk=limit.risk + best.risk,
+        objective_excess=objective,
+        excess=risk - penalty,
+        risk=limit.risk + risk,
         asymptotic_objective_excess=asymptotic.objective,
         asymptotic_excess=asymptotic.risk - penalty,
-        converged=best.converged,
+        converged=best.converged & trusted,
         optimum=limit.optimum,
         weights=limit.weights,
         method="sandwich" if solved is None else "fixed point",

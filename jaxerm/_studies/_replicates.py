@@ -36,7 +36,7 @@ class Trial(NamedTuple):
     sampler: Distribution | None
     """The source of the samples, if that is not the setting's own distribution."""
     options: dict[str, Any]
-    """The solver, tol, max_steps and memory of `fit`."""
+    """The intercept, solver, tol, max_steps and memory of `fit`."""
 
 
 class Replicates(NamedTuple):
@@ -52,6 +52,7 @@ class Replicates(NamedTuple):
     block_risks: Any = None
     theta: Any = None
     """Kept only if it is short enough to predict from."""
+    intercept: Any = None
 
 
 class _Samples(NamedTuple):
@@ -184,6 +185,7 @@ def _score(
             zero_one_risk=error,
             block_risks=distribution._block_risks(*predictor, loss),
             theta=fit.theta if fit.theta.size <= MOST_COEFFICIENTS else None,
+            intercept=fit.intercept,
         )
 
     needed = loss._scores * distribution._risk_size() * distribution._dtype.itemsize

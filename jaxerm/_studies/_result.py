@@ -8,9 +8,10 @@ from jax import Array
 
 from jaxerm._core.checks import is_traced, namespace, require, within
 from jaxerm._core.module import static
-from jaxerm._core.result import Result
+from jaxerm._core.result import Result, format_table
 
 BALL_PROPOSITION, PENALTY_PROPOSITION = 4, 5
+_TABLE_WIDTH = 100
 _REPLICATES = {
     "objective_excess": "replicate_objective",
     "excess": "replicate_risk",
@@ -29,9 +30,13 @@ class Study(Result):
 
     Attributes, with one entry per size:
         sizes: The sample sizes n.
+        bayes_excess: The mean of L(θ̂) - L*, where L* is `bayes_risk`. This is the excess risk in
+            its ordinary sense, and equals `bias` plus `variance`.
+        bias: L(mean θ̂) - L*. For the square loss it is half the squared bias of the predictions.
+        variance: The mean of L(θ̂), less L(mean θ̂). It is None past 4,096 coefficients.
         excess: The mean of L(θ̂) - inf F, the left side of Propositions 4 and 5. With a penalty
             it is usually negative.
-        stderr: Its standard error.
+        stderr: Its standard error. That of `bayes_excess` is the root of stderr² + risk_stderr².
         bound: The published bound on it: 2GRD/√n for a ball, 32G²R²/(λn) for a penalty.
             With K classes the first gains a factor √(2K), and `rademacher_bound` one of √2.
         sharp_bound: An analytic bound on it that includes the optimisation error. With a penalty
@@ -66,6 +71,7 @@ class Study(Result):
         R: The root of E‖x‖².
         D: The l2 radius that holds every θ̂: the ball's own, or the one that a penalty implies.
         lam: The least strength of the l2 penalty on any feature, weights included; 0 for a ball.
+        bayes_risk: The least risk of any function of x, if the distribution knows it.
         optimum: inf F.
         optimum_gap: How far above the true infimum `optimum` may lie. A smaller excess is noise.
             If the search for it did not converge, and this is above the standard error, the excess
@@ -74,6 +80,7 @@ class Study(Result):
         grid: For a grid, each member's radius or strength.
         replicates: The number of samples drawn at each size.
         proposition: The number of the published bound in Bach (2020): 4 in a ball, 5 otherwise.
+        intercept: Whether the fits have an intercept.
         notes: What failed, was left out or was estimated, in words.
     """
 
@@ -115,6 +122,23 @@ class Study(Result):
     grid: Array | None = None
     notes: tuple[str, ...] = static(default=())
     replicate_status: Array | None = None
+    variance: Array | None = None
+    bayes_risk: Array | None = None
+    intercept: bool = static(default=False)
+
+    @property
+    def bayes_excess(self) -> Array | None:
+        """The mean risk less the Bayes risk, if that is known."""
+        if self.bayes_risk is None:
+            return None
+        spare = (1,) * (np.ndim(self.risk) - np.ndim(self.bayes_risk))
+        return self.risk - self.bayes_risk.reshape(self.bayes_risk.shape + spare)
+
+    @property
+    def bias(self) -> Array | None:
+        """The risk of the mean coefficients less the Bayes risk, if that is known."""
+        excess = self.bayes_excess
+        return None if excess is None or self.variance is None else excess - self.variance
 
     @property
     def in_ball(self) -> bool:
@@ -157,6 +181,23 @@ class Study(Result):
         names += ["optimization_error", "failed"]
         names += ["fast_bound", "predicted", "asymptotic"]
         names += ["zero_one_risk", "zero_one_excess", "zero_one_bound"]
+        return self._table([*names, "risk", "bayes_excess", "bias", "variance"])
+
+    def _printed_columns(self) -> dict[str, Any]:
+        """Take the columns that hold something, in order of importance, for as long as they fit."""
+        first = "risk" if self.bayes_risk is None else "bayes_excess"
+        names = [first, "stderr"]
+        names += [name for name in ("risk_stderr", "failed") if np.any(getattr(self, name))]
+        optional = ["excess" if self.in_ball else "objective_excess", "predicted", "fast_bound"]
+        optional += ["bound", "zero_one_risk", "bias", "variance"]
+        for name, column in self._table(optional).items():
+            if name in optional and np.isfinite(column).any():
+                if format_table(self._table([*names, name])).index("\n") > _TABLE_WIDTH:
+                    break
+                names.append(name)
+        return self._table(names)
+
+    def _table(self, names: list[str]) -> dict[str, Any]:
         columns = {"n": self.sizes} | {name: getattr(self, name) for name in names}
         if self.grid is not None:
             name = "D" if self.in_ball else "lam"

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxerm import bounds, calibration
-from jaxerm._core.checks import is_traced
+from jaxerm._core.checks import cast, is_traced
 from jaxerm._core.nan_derivative import with_nan_derivative
 from jaxerm._runtime.compilation import Unoptimised
 from jaxerm._studies import _prediction
@@ -24,6 +24,8 @@ from jaxerm.regularizers._base import is_constraint
 
 _AFFORDABLE = 2**32
 """The most operations in one pass over a population for which a study predicts unasked."""
+_CLEAR_MARGIN = 6
+"""In standard errors."""
 _ZERO_ONE_FIELDS = "zero_one_risk", "zero_one_excess", "replicate_zero_one_risk"
 
 
@@ -37,8 +39,18 @@ def with_theory(
 ) -> Study:
     """Add the predictions and the fast and calibration bounds, and notes on what is missing."""
     fields, notes = _predictions(study, setting, sizes, predict, best)
-    if setting.loss._classifies and (bayes := _bayes_risks(source, setting)) is not None:
-        fields |= _calibrated(setting.loss, study.risk, study.zero_one_risk, *bayes)
+    least_risk = _bayes_risk(source, setting, setting.loss)
+    if _is_beaten(least_risk, study):
+        notes.append(
+            f"No excess over the Bayes risk, because fits beat the sampler's, {least_risk:.4g}. "
+            "Give it in the study's own loss: for the square loss, half the variance of the noise."
+        )
+        least_risk = None
+    fields["bayes_risk"] = least_risk
+    least_error = _bayes_risk(source, setting, "zero_one") if setting.loss._classifies else None
+    if least_risk is not None and least_error is not None:
+        risks = study.risk, study.zero_one_risk, least_error, least_risk
+        fields |= _calibrated(setting.loss, *risks)
     if isinstance(population := setting.distribution, Estimated):
         notes.append(
             f"Risks, moments and so the bounds are estimated on {population._count():,} rows. "
@@ -57,7 +69,7 @@ def with_theory(
 def _predictions(
     study: Study, setting: Setting, sizes: list[int], predict: bool | None, best: Optimum | None
 ) -> tuple[dict[str, Any], list[str]]:
-    reason = _prediction.obstacle(setting)
+    reason = "the theory has no intercept" if study.intercept else _prediction.obstacle(setting)
     p = setting.distribution.dimension * setting.loss._scores
     if reason is None and predict is None:
         if (setting.distribution._node_count() + 10 * p) * p * p > _AFFORDABLE:
@@ -71,7 +83,8 @@ def _predictions(
             "asymptotic": blank,
             "fast_bound": np.full_like(blank, np.inf),
         }
-        return absent, [f"No prediction or fast bound, because {reason}."]
+        bound = "bound" if study.intercept else "fast bound"
+        return absent, [f"No prediction or {bound}, because {reason}."]
     prediction, limit, notes = _prediction.predict(setting, sizes, best)
     fields = {
         "predicted": prediction.objective_excess,
@@ -110,13 +123,21 @@ def _fast_bound(setting: Setting, limit: Sandwich, optimum: Array, study: Study)
     return jnp.where(holds & ~jnp.isnan(fast), jnp.minimum(fast, study.objective_bound), jnp.inf)
 
 
-def _bayes_risks(source: Distribution, setting: Setting) -> tuple[Array, Array] | None:
-    """Return the least 0-1 risk and the least risk in the loss, if the population knows them."""
+def _bayes_risk(source: Distribution, setting: Setting, loss: str | Loss) -> Array | None:
+    """Return the least risk of any function of x, if the population knows it."""
     law = source if isinstance(setting.distribution, Estimated) else setting.distribution
     try:
-        return law.bayes_risk("zero_one"), law.bayes_risk(setting.loss)
+        return cast(law.bayes_risk(loss), setting.distribution._dtype)
     except (NotImplementedError, ValueError):
         return None
+
+
+def _is_beaten(least: Array | None, study: Study) -> bool:
+    """Tell whether the fits do clearly better than the Bayes risk that a sampler states."""
+    if least is None or is_traced(study, least) or not np.any(study.risk_stderr):
+        return False
+    risk, stderr = np.asarray(study.risk), np.asarray(study.risk_stderr)
+    return bool(np.any(risk + _CLEAR_MARGIN * stderr < float(least)))
 
 
 @Unoptimised

@@ -10,11 +10,13 @@ from jaxerm.certify._holdout import binomial_upper, holdout
 from jaxerm.certify._kl import kl_inverse
 from jaxerm.certify._margin import margin
 from jaxerm.certify._pac_bayes import Centre, pac_bayes, pac_bayes_centre, pac_bayes_margin
+from jaxerm.certify._posterior import Posterior, pac_bayes_posterior
 
 __all__ = [
     "Centre",
     "Certificate",
     "Compression",
+    "Posterior",
     "binomial_upper",
     "compression",
     "holdout",
@@ -23,4 +25,5 @@ __all__ = [
     "pac_bayes",
     "pac_bayes_centre",
     "pac_bayes_margin",
+    "pac_bayes_posterior",
 ]

@@ -38,7 +38,8 @@ _PRIOR_LENGTHS = np.append(0, 2.0 ** np.arange(1, 10))
 """How far along a learnt direction the prior may be centred. Each gets an equal share of delta."""
 _MARGINS = (0.0, 0.5, 1.0, 1.5, 2.0, 2.5)
 _SEARCH_POINTS = 13
-_SEARCH_ROUNDS = 4
+_SEARCH_ROUNDS = 5
+_SHARPEST = 1e6
 _CENTRE_STEPS = 150
 
 
@@ -47,14 +48,16 @@ def pac_bayes(
 ) -> Certificate:
     """Bound the 0-1 risk by twice the PAC-Bayes bound on a randomised copy of the classifier.
 
-    The copy draws its coefficients from Q = Normal(mu θ/‖θ‖, I). It errs with probability at
+    The copy draws its coefficients from Q = Normal(σ mu θ/‖θ‖, σ²I). It errs with probability at
     least ½ wherever sign(θᵀx) errs, and by the theorem of Seeger (2002) and Maurer (2004)
 
         kl(its empirical risk ‖ its risk) <= (KL(Q ‖ P) + log(2√n/delta))/n.
 
-    That holds for all Q at once, so θ, mu and the regularizer may be chosen from these rows. An
-    intercept counts as the coefficient of a constant feature 1. The result's `randomized_value`
-    is the bound on the copy itself, which is what papers print.
+    That holds for all Q at once, so θ, mu, σ and the regularizer may be chosen from these rows.
+    The copy's errors do not depend on σ, which is set to minimise the divergence. With no `prior`
+    and d coefficients, that leaves KL(Q ‖ P) = (d/2) log(1 + mu²/d). An intercept counts as the
+    coefficient of a constant feature 1. The result's `randomized_value` is the bound on the copy
+    itself, which is what papers print.
 
     Args:
         theta: A `Fit` or coefficients, or a batch of either.
@@ -63,7 +66,7 @@ def pac_bayes(
         delta: The probability of failure.
         prior: A `Fit` or coefficients learnt on *other* rows, which theta may have seen too.
             P is then centred along it, at the best of ten lengths. By default P = Normal(0, I).
-        mu: The length of Q's centre. By default the best is searched for.
+        mu: The length of Q's centre in units of σ. By default the best is searched for.
 
     >>> X, y = je.distributions.ShiftedSphere([0.8, 0.0], 0.2).sample(jax.random.key(0), 2000)
     >>> certificate = je.certify.pac_bayes([1.0, 0.0], X, y, delta=0.05)
@@ -86,9 +89,9 @@ def pac_bayes_margin(
     """Bound the 0-1 risk by the PAC-Bayes bound on a margin loss, which spares the factor 2.
 
     Wherever sign(θᵀx) errs, the randomised copy has a margin of at most γ‖x‖ with probability at
-    least N(γ), the normal distribution function. So the bound on that event is divided by N(γ)
-    (Langford and Shawe-Taylor, 2002). The `margins` γ are fixed in advance, and share delta; with
-    0 alone this is `pac_bayes`, whose other arguments it takes.
+    least N(γ/σ), where N is the normal distribution function. So the bound on that event is divided
+    by N(γ/σ) (Langford and Shawe-Taylor, 2002). The `margins` γ are fixed in advance, and share
+    delta; with 0 alone this is `pac_bayes`, whose other arguments it takes.
 
     >>> X, y = je.distributions.ShiftedSphere([0.8, 0.0], 0.2).sample(jax.random.key(0), 2000)
     >>> bool(je.certify.pac_bayes_margin([1.0, 0.0], X, y).value < 0.015)
@@ -146,17 +149,24 @@ def pac_bayes_centre(
     >>> bool(je.certify.pac_bayes_margin(centre, X, y).value < 0.015)
     True
     """
+    (_, evidence, prior, _, margins), as_centre = read_start(theta, X, y, delta, prior, margins)
+    return as_centre(_best_centre(*lax.stop_gradient((evidence, prior, margins))))
+
+
+def read_start(
+    theta: Any, X: Any, y: Any, delta: Any, prior: Any = None, margins: Any = 0
+) -> tuple[tuple, Callable[[Array], Centre]]:
+    """Do as `_read` for a classifier to train from. Also return a maker of classifiers like it."""
     classes = getattr(theta, "labels", None), getattr(theta, "label_names", None)
     if classes[0] is None:
         check_rows(X, y=y)
         y, classes = two_classes(as_labels(y))
-    _, evidence, prior, _, margins = _read(theta, X, y, delta, prior, None, margins)
+    _, evidence, *_ = arguments = _read(theta, X, y, delta, prior, None, margins)
     if evidence.theta.ndim != 1:
         raise ValueError("theta must be one classifier, not a batch. Use jax.vmap for a batch.")
-    centre = _best_centre(*lax.stop_gradient((evidence, prior, margins)))
     names = names_of(theta) or names_of(X)
     shifted = has_intercept(theta) or (not is_traced(evidence.constant) and bool(evidence.constant))
-    return Centre(centre[:-1], centre[-1], names, not shifted, *classes)
+    return arguments, lambda centre: Centre(centre[:-1], centre[-1], names, not shifted, *classes)
 
 
 def _read(theta: Any, X: Any, y: Any, delta: Any, prior: Any, mu: Any, margins: Any) -> tuple:
@@ -183,10 +193,15 @@ def _read(theta: Any, X: Any, y: Any, delta: Any, prior: Any, mu: Any, margins: 
 
 
 class _Choice(NamedTuple):
-    """A prior, by the length of its centre, and a margin. The pairs share delta equally."""
+    """A prior, by the length of its centre, and a margin. The pairs share delta equally.
+
+    Each pair comes with σ = 1, and with the σ of least divergence. The first can be the better,
+    because a margin is in the prior's units.
+    """
 
     length: Array
     margin: Array
+    has_free_variance: Array
 
 
 class _Family(NamedTuple):
@@ -199,51 +214,79 @@ class _Family(NamedTuple):
     def of(cls, evidence: Evidence, prior: Array | None, margins: Array) -> "_Family":
         lengths = jnp.asarray([0] if prior is None else _PRIOR_LENGTHS, margins.dtype)
         direction = jnp.zeros_like(evidence.theta) if prior is None else divide(prior, norm(prior))
-        choices = _Choice(jnp.repeat(lengths, len(margins)), jnp.tile(margins, len(lengths)))
+        grid = jnp.meshgrid(lengths, margins, jnp.array([True, False]), indexing="ij")
+        choices = _Choice(*(axis.ravel() for axis in grid))
         return cls(
             evidence, direction, choices, jnp.hypot(row_norms(evidence.X), evidence.constant)
         )
 
     @property
     def share(self) -> Array:
-        return self.evidence.delta / len(self.choices.length)
+        return self.evidence.delta / (len(self.choices.length) // 2)
 
     def margins_of(self, centre: Array) -> Array:
         return divide(self.evidence._replace(theta=centre).margins(), self.row_lengths)
 
-    def terms(self, choice: _Choice, margins: Array, divergence: Array) -> dict[str, Array]:
-        n, gibbs_error = len(margins), ndtr(choice.margin - margins).mean()
-        confidence = math.log(2 * math.sqrt(n)) - jnp.log(self.share)
-        return {
-            "gibbs_error": gibbs_error,
-            "divergence": divergence,
-            "confidence": confidence,
-            "gibbs_bound": largest_mean(gibbs_error, (divergence + confidence) / n),
-        }
+    def split(self, centre: Array) -> tuple[Array, Array]:
+        """Return a vector's coordinate along the prior's direction, and the square of the rest."""
+        along = jnp.sum(self.direction * centre)
+        return along, jnp.sum(jnp.square(centre - along * self.direction))
+
+    def terms(self, choice: _Choice, margins: Array, along: Array, across: Array) -> dict:
+        """Return the terms for Q = Normal(σw, σ²I), given the `margins_of` and the `split` of w."""
+        d = len(self.direction) - 1 + self.evidence.constant
+        pull, square = choice.length * along / 2, d + along * along + across
+        # The divergence is least at the positive root of (d + ‖w‖²)σ² - 2 pull σ - d.
+        best = (pull + jnp.sqrt(pull * pull + d * square)) / square
+        sigma = jnp.where(choice.has_free_variance, best, 1)
+        distance = jnp.square(sigma * along - choice.length) + sigma * sigma * across
+        divergence = (distance + d * variance_cost(sigma * sigma)) / 2
+        chosen = {"sigma": sigma, "prior_length": choice.length, "margin": choice.margin}
+        return kl_terms(margins - choice.margin / sigma, divergence, self.share) | chosen
 
     def along_theta(self, mu: Array | None) -> dict[str, Array]:
-        """Return the terms of each choice for a centre of length mu, or of the best length."""
+        """Return the terms of each choice for a w of length mu along θ, or of the best length."""
         unit, n = self.evidence.normalized().theta, len(self.row_lengths)
-        cosines, along = self.margins_of(unit), jnp.sum(self.direction * unit)
-        across = jnp.sum(jnp.square(self.direction - along * unit))
+        cosines, (along, across) = self.margins_of(unit), self.split(unit)
 
         def terms_at(choice: _Choice, mu: Array) -> dict[str, Array]:
-            divergence = (jnp.square(mu - choice.length * along) + choice.length**2 * across) / 2
-            chosen = {"mu": mu, "prior_length": choice.length, "margin": choice.margin}
-            return self.terms(choice, mu * cosines, divergence) | chosen
+            return self.terms(choice, mu * cosines, mu * along, mu * mu * across) | {"mu": mu}
 
         def best_at(choice: _Choice) -> dict[str, Array]:
             if mu is not None:
                 return terms_at(choice, mu)
             nearest = jnp.maximum(choice.length * along, 0)
-            best = _search(lambda mu: terms_at(choice, mu)["gibbs_bound"], nearest, n)
+            # At σ = 1, the bound is above ½ past √(2n) from the prior's centre.
+            reach = jnp.where(choice.has_free_variance, _SHARPEST, math.sqrt(2 * n))
+            best = _search(lambda mu: _value(terms_at(choice, mu)), nearest, reach)
             return terms_at(choice, lax.stop_gradient(best))
 
         return lax.map(best_at, self.choices)
 
 
-def _search(bound: Callable[[Array], Array], nearest: Array, n: int) -> Array:
-    """Zoom in on the best mu. Past √(2n) from the prior's centre, the bound is above ½."""
+def variance_cost(variance: Array) -> Array:
+    """Return 2 KL(Normal(0, variance) ‖ Normal(0, 1))."""
+    return (variance - 1) - jnp.log(variance)
+
+
+def kl_terms(margins: Array, divergence: Array, delta: Array) -> dict[str, Array]:
+    """Bound the risk of a normal classifier, given each row's mean margin over its spread."""
+    n, gibbs_error = len(margins), ndtr(-margins).mean()
+    confidence = math.log(2 * math.sqrt(n)) - jnp.log(delta)
+    return {
+        "gibbs_error": gibbs_error,
+        "divergence": divergence,
+        "confidence": confidence,
+        "gibbs_bound": largest_mean(gibbs_error, (divergence + confidence) / n),
+    }
+
+
+def _value(terms: dict[str, Array]) -> Array:
+    return terms["gibbs_bound"] / ndtr(terms["margin"] / terms["sigma"])
+
+
+def _search(bound: Callable[[Array], Array], nearest: Array, reach: Array) -> Array:
+    """Zoom in on the best mu, within `reach` of the prior's centre."""
     grid = jnp.linspace(-1, 1, _SEARCH_POINTS, dtype=nearest.dtype)
 
     def place(t: Array) -> Array:
@@ -253,8 +296,8 @@ def _search(bound: Callable[[Array], Array], nearest: Array, n: int) -> Array:
         tried = best + width * grid
         return tried[jnp.argmin(jax.vmap(bound)(place(tried)))], None
 
-    widths = math.asinh(math.sqrt(2 * n)) * (2 / (_SEARCH_POINTS - 1)) ** np.arange(_SEARCH_ROUNDS)
-    return place(lax.scan(zoom, jnp.zeros_like(nearest), jnp.asarray(widths, grid.dtype))[0])
+    shares = (2 / (_SEARCH_POINTS - 1)) ** np.arange(_SEARCH_ROUNDS, dtype=grid.dtype)
+    return place(lax.scan(zoom, jnp.zeros_like(nearest), jnp.arcsinh(reach) * shares)[0])
 
 
 def _pac_bayes_margin_bound(
@@ -262,10 +305,10 @@ def _pac_bayes_margin_bound(
 ) -> tuple[Array, dict, dict]:
     family = _Family.of(evidence, prior, margins)
     candidates = family.along_theta(mu)
-    values = candidates["gibbs_bound"] / ndtr(family.choices.margin)
-    terms = {name: column[jnp.argmin(values)] for name, column in candidates.items()}
+    best = jnp.argmin(values := _value(candidates))
+    terms = {name: column[best] for name, column in candidates.items()}
     spending = {"this_prior": family.share, "other_priors": evidence.delta - family.share}
-    return values[jnp.argmin(values)], terms, spending
+    return values[best], terms, spending
 
 
 def _pac_bayes_bound(*arguments: Any) -> tuple[Array, dict, dict]:
@@ -281,9 +324,7 @@ def _best_centre(evidence: Evidence, prior: Array | None, margins: Array) -> Arr
 
     def descend(choice: _Choice, mu: Array) -> tuple[Array, Array]:
         def bound(centre: Array) -> Array:
-            divergence = jnp.sum(jnp.square(centre - choice.length * family.direction)) / 2
-            terms = family.terms(choice, family.margins_of(centre), divergence)
-            return terms["gibbs_bound"] / ndtr(choice.margin)
+            return _value(family.terms(choice, family.margins_of(centre), *family.split(centre)))
 
         step = proximal_step(lambda centre: jax.grad(bound)(centre) * movable, lambda to, _: to)
 

@@ -27,14 +27,13 @@ _COSTLIEST_FIT = 2e7
 """A default size is left out once the operations of one Newton step pass this."""
 
 _LEGEND = """\
-excess      mean risk of the fit, minus the population's least objective (penalty included)
-objective   the same with the fit's own penalty counted too, so that it cannot be negative
-predicted   a heuristic prediction of the objective, or in a ball the excess; not a bound
-fast        a proved bound on that, of order 1/n; so is `its bound`, from G and R alone
-published   the proved bound on the excess in Bach's notes; sharper: one with a better constant
-rademacher  a Monte Carlo estimate of another bound on the excess
-gap         mean duality gap
-failed      fits that did not converge; one with no minimiser makes the means NaN"""
+bayes_excess      mean risk of the fit, minus the least risk of any function of the features
+excess            mean risk of the fit, minus the least risk in the ball
+objective_excess  mean of risk plus penalty, minus the least value of that sum
+predicted         a heuristic prediction of the column before it; not a bound
+fast_bound        a proved bound on that column, of order 1/n
+bound             the proved bound in Bach's notes
+table.csv has further bounds, the bias and variance, the duality gaps and the counts of failures."""
 
 
 def run(args: argparse.Namespace) -> None:
@@ -85,7 +84,7 @@ def run(args: argparse.Namespace) -> None:
             )
             for k, problem in problems.items()
         )
-        print(f"\n{_report_ball(ball)}\n\n{_report_penalty(penalty)}\n\n{_LEGEND}")
+        print(f"\n{_report(ball)}\n\n{_report(penalty)}\n\n{_LEGEND}")
         results = {"proposition4": ball, "proposition5": penalty}
         figure = _draw(ball, penalty, f"{Path(data.source).name}, {settings['loss']} loss")
         about = describe(data) | {"scaling": scaling}
@@ -138,31 +137,13 @@ def _penalty_constants(study: je.Study) -> str:
     return f"G = {study.G:.4g}, R = {study.R:.4g}, λ = {study.lam:.4g}"
 
 
-def _report_ball(study: je.Study) -> str:
-    heading = f"ERM in a ball (Proposition 4: excess ≤ 2GRD/√n), with {_ball_constants(study)}"
-    bounds = {"published": study.bound, "rademacher": study.rademacher_bound}
-    return _report(study, heading, _theory(study) | bounds)
-
-
-def _report_penalty(study: je.Study) -> str:
-    heading = "Penalised ERM (Proposition 5: excess ≤ 32G²R²/(λn))"
-    columns = {"published": study.bound, "sharper": study.sharp_bound}
-    columns |= {"objective": study.objective_excess} | _theory(study)
-    columns |= {"its bound": study.objective_bound}
-    return _report(study, f"{heading}, with {_penalty_constants(study)}", columns)
-
-
-def _theory(study: je.Study) -> dict[str, Any]:
-    columns: dict[str, Any] = {"predicted": study.predicted, "fast": study.fast_bound}
-    return {name: column for name, column in columns.items() if np.isfinite(column).any()}
-
-
-def _report(study: je.Study, heading: str, bounds: dict[str, Any]) -> str:
-    columns = {"n": study.sizes, "excess": study.excess, "stderr": study.stderr, **bounds}
-    if study.zero_one_risk is not None:
-        columns |= {"0-1 risk": study.zero_one_risk}
-    columns |= {"gap": study.optimization_error, "failed": study.failed}
-    lines = [heading, format_table(columns), *study.notes]
+def _report(study: je.Study) -> str:
+    if study.in_ball:
+        heading = f"ERM in a ball (Proposition 4: excess ≤ 2GRD/√n), with {_ball_constants(study)}"
+    else:
+        heading = "Penalised ERM (Proposition 5: excess ≤ 32G²R²/(λn))"
+        heading += f", with {_penalty_constants(study)}"
+    lines = [heading, format_table(study._printed_columns()) + study._details()]
     if np.isinf(study.G):
         lines.append("This loss is not Lipschitz here, so the published bound is infinite.")
     return "\n".join(lines)

@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import Partial
 
 from jaxerm import losses
 from jaxerm._core.arithmetic import epsilon
@@ -118,6 +119,27 @@ class Distribution(Module):
         best = ready._best(loss, regularizer, valid & allowed, intercept)
         warn_unless_found(best)
         return best
+
+    def map(self, features: Callable[[Any], Any]) -> "Distribution":
+        """Return the law of (features(x), y), for a feature map or a function of X, row by row.
+
+        An `Empirical` gives another, whose risks are exact. Any other law gives a `Sampler`, whose
+        risks are estimated. That keeps the Bayes risk of x itself, so a study's `bayes_excess`
+        includes whatever the features lose.
+
+        >>> line = je.distributions.GaussianRegression([1.0], noise=0.5)
+        >>> cubic = line.map(lambda X: X ** jnp.arange(4)[None])
+        >>> cubic.dimension, round(float(cubic.bayes_risk("square")), 6)
+        (4, 0.125)
+        """
+        if not callable(features):
+            raise ValueError(f"features must be a function of X, but it is {features!r}.")
+        return self._mapped(features)
+
+    def _mapped(self, features: Callable[[Any], Any]) -> "Distribution":
+        from jaxerm.distributions._sampled import Mapped  # A subclass of this class.
+
+        return Mapped(self, features if isinstance(features, Module) else Partial(features))
 
     def feature_scale(self) -> Array:
         """Return R, the root of E‖x‖², which is what bounds in expectation need."""

@@ -171,6 +171,9 @@ class Empirical(Atoms):
         weights = read_weights(self.weights, X.shape[:1], X.dtype)
         return super(Empirical, self.replace(X=X, weights=weights))._checked(*others)
 
+    def _mapped(self, features: Any) -> Distribution:
+        return self.replace(X=features(self.X if hasattr(self.X, "shape") else np.asarray(self.X)))
+
     def _frame(self) -> Any:
         return self.X
 

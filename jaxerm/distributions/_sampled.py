@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxerm import losses
 from jaxerm._core.arithmetic import matmul, mean_and_stderr
 from jaxerm._core.arrays import check_dense_size
 from jaxerm._core.checks import (
@@ -15,6 +16,7 @@ from jaxerm._core.checks import (
     as_design,
     as_key,
     as_shaped,
+    finite,
     is_traced,
     namespace,
     require,
@@ -81,6 +83,17 @@ class Sampler(Distribution):
 class _Function(Sampler):
     draw: Callable[[Array, int], Any] = static()
     rows: int | None = static()
+    least_risk: Any = static(default=None)
+
+    def bayes_risk(self, loss: str | Loss = "zero_one") -> Array:
+        loss = losses.get(loss)
+        if callable(self.least_risk):
+            return jnp.asarray(self.least_risk(loss), self._dtype)
+        if self.least_risk is None or isinstance(loss, ZeroOne):
+            raise NotImplementedError(
+                f"from_sampler was not given the Bayes risk in the {type(loss).__name__} loss."
+            )
+        return jnp.asarray(self.least_risk, self._dtype)
 
     @property
     def evaluation_rows(self) -> int | None:  # type: ignore[override]
@@ -93,9 +106,19 @@ class _Function(Sampler):
 
 
 def from_sampler(
-    draw: Callable[[Array, int], Any], *, evaluation_rows: int | None = None
+    draw: Callable[[Array, int], Any],
+    *,
+    bayes_risk: float | Callable[[Loss], Any] | None = None,
+    evaluation_rows: int | None = None,
 ) -> Sampler:
     """Make a `Sampler` of a function `draw(key, n)` that returns n independent rows as `(X, y)`.
+
+    Args:
+        draw: The function. It must take all its randomness from the key.
+        bayes_risk: The least risk of any function of x, in the loss that you will train with. For
+            the square loss it is half the variance of the noise. To serve several losses, or the
+            0-1 loss, pass a function of the loss object.
+        evaluation_rows: How many fixed draws the risks are estimated on.
 
     >>> def draw(key, n):
     ...     X = jax.random.uniform(key, (n, 1), minval=-1)
@@ -105,7 +128,36 @@ def from_sampler(
     """
     if not callable(draw):
         raise ValueError(f"draw must be a function (key, n) -> (X, y), but it is {draw!r}.")
-    return _Function(draw, evaluation_rows)
+    if bayes_risk is not None and not callable(bayes_risk):
+        if is_traced(bayes_risk):
+            raise ValueError("bayes_risk must be concrete. For a traced one, subclass Sampler.")
+        bayes_risk = float(as_shaped(bayes_risk, "bayes_risk", (), float))
+        require([finite("bayes_risk", np.float64(bayes_risk))])
+    return _Function(draw, evaluation_rows, bayes_risk)
+
+
+class Mapped(Sampler):
+    """The law of (features(x), y). See `Distribution.map`."""
+
+    base: Distribution
+    features: Any
+
+    @property
+    def evaluation_rows(self) -> int | None:  # type: ignore[override]
+        return getattr(self.base, "evaluation_rows", None)
+
+    def sample(self, key: Array, n: int) -> tuple[Array, Array]:
+        X, y = self.base.sample(key, n)
+        return self.features(X), y
+
+    def bayes_risk(self, loss: str | Loss = "zero_one") -> Array:
+        return self.base.bayes_risk(loss)
+
+    def feature_bound(self) -> Array:
+        return jnp.asarray(getattr(self.features, "norm_bound", np.inf), float)
+
+    def target_bound(self) -> Array:
+        return self.base.target_bound()
 
 
 class Estimated(Empirical):

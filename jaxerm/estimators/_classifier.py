@@ -64,7 +64,7 @@ class ERMClassifier(ClassifierMixin, LinearModel):
         )
         self.class_weight = class_weight
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> Self:
         """Fit the model. Whole-number weights act as repeated rows.
 
         An `offset` is a known part of each row's score, which predictions then need too.

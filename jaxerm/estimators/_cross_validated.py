@@ -31,7 +31,7 @@ class _CrossValidated(LinearModel):
     lam_: Any
 
     def fit(
-        self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, offset: Any = None
+        self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, *, offset: Any = None
     ) -> Self:
         """Choose the strength and refit on all rows. Rows that share a group share a fold."""
         check_rows(X, y=y, groups=groups)

@@ -54,7 +54,7 @@ class ERMRegressor(RegressorMixin, LinearModel):
         tags.target_tags.positive_only = getattr(loss, "link", None) in ("log", "sigmoid")
         return tags
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> Self:
         """Fit the model. Whole-number weights act as repeated rows.
 
         An `offset` is a known part of each row's score, which predictions then need too.

@@ -60,9 +60,9 @@ class File(NamedTuple):
                 if (place := block.find(0)) >= 0:
                     line = count + block.count(b"\n", 0, place) + 1
                     raise ValueError(f"{self.name} is damaged: line {line} has a NUL character.")
-                count += np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n"))
+                count += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
                 last = block[-1:]
-            return int(count) + (last != b"\n"), "\r" in as_list(text.newlines)
+            return count + (last != b"\n"), "\r" in as_list(text.newlines)
 
 
 def open_file(name: str, copy: Path, options: Options, notes: list[str]) -> File:

@@ -41,6 +41,8 @@ def study(
 
     Bars span two standard errors each way. With a penalty the excess risk is usually negative,
     so the excess objective is drawn instead; it is larger, and the published bound covers it too.
+    Against λ the figure is instead the excess over the Bayes risk, with its bias and variance, or
+    the risk itself where the Bayes risk is unknown.
 
     Args:
         result: A `Study`, of a grid or not, or a list of studies.
@@ -49,21 +51,28 @@ def study(
         zero_one: Whether to draw the 0-1 excess and its calibration bound instead.
         band: The quantiles of the replicates to shade between, or None.
         show: The curves to draw, of "measured", "bound", "sharp_bound", "rademacher_bound",
-            "fast_bound", "predicted" and "asymptotic". By default all that the study has.
+            "fast_bound", "predicted" and "asymptotic". With "bias" or "variance", "measured" is
+            the excess over the Bayes risk, and the others cannot be drawn.
         labels: Other labels for those curves, or for "band". None leaves one out of the legend.
         colors: Other colours for them.
     """
     studies = list(result) if isinstance(result, Sequence) else [result]
     if len({study.in_ball for study in studies}) != 1:
         raise ValueError("result must hold studies in a ball, or with a penalty, and not both.")
-    name, curves = _curves(studies[0].in_ball, zero_one)
+    against, x, groups = _abscissa(studies, against)
+    splits = against == "lam" if show is None else bool({"bias", "variance"} & set(show))
+    if splits and not zero_one:
+        name, curves = _bias_and_variance(studies[0])
+    else:
+        name, curves = _curves(studies[0].in_ball, zero_one)
+    known = {*_curves(True, False)[1], "bias", "variance", "band"}
     for option, keys in {"show": show, "labels": labels, "colors": colors}.items():
-        if unknown := sorted(set(keys or ()) - {*_curves(True, False)[1], "band"}):
+        allowed = {*curves, "band"} if splits and option == "show" else known
+        if unknown := sorted(set(keys or ()) - allowed):
             raise ValueError(f"{option} has {unknown[0]!r}, which is none of {', '.join(curves)}.")
     if zero_one and studies[0].zero_one_excess is None:
         raise ValueError("The study has no 0-1 excess, which needs classes and a known Bayes risk.")
     labels, colors = dict(labels or {}), dict(colors or {})
-    against, x, groups = _abscissa(studies, against)
     ax = axes(ax)
     handles: dict[str, tuple[Any, str]] = {}
     for key, curve in curves.items():
@@ -123,6 +132,16 @@ def _curves(is_ball: bool, zero_one: bool) -> tuple[str, dict[str, _Curve]]:
     }
 
 
+def _bias_and_variance(study: Any) -> tuple[str, dict[str, _Curve]]:
+    is_known = study.bayes_risk is not None
+    name, field = ("excess over the Bayes risk", "bayes_excess") if is_known else ("risk", "risk")
+    return name, {
+        "bias": _Curve("bias", "bias", "bias", "--"),
+        "variance": _Curve("variance", "variance", "variance", "-."),
+        "measured": _Curve(field, f"measured {name}", "measured", ""),
+    }
+
+
 def _values(studies: list[Any], field: Any) -> np.ndarray:
     """List a field, or a function of a study, at every size of every member. None gives NaN."""
 
@@ -166,11 +185,11 @@ def _measured(
     band_color: Any,
 ) -> dict[str, tuple[Any, str]]:
     mean, failed = _values(studies, curve.field), _values(studies, "failed") > 0
-    shown, zero_one = np.where(mean > 0, mean, np.nan), curve.field == "zero_one_excess"
-    stderr = _values(studies, _zero_one_stderr if zero_one else "objective_stderr")
+    shown = np.where(mean > 0, mean, np.nan)
+    stderr = _values(studies, lambda s: _stderr(s, curve.field))
     label = curve.label + " (where positive)" * bool(np.isnan(shown).any())
     low, high = (
-        _values(studies, lambda s, q=q: _quantile(s, q, zero_one)) for q in band or (None,) * 2
+        _values(studies, lambda s, q=q: _quantile(s, q, curve.field)) for q in band or (None,) * 2
     )
     handles: dict[str, tuple[Any, str]] = {}
     ends = next(iter(groups)), next(reversed(groups))  # More names would run together.
@@ -195,13 +214,14 @@ def _measured(
     return handles
 
 
-def _quantile(study: Any, q: float | None, zero_one: bool) -> Any:
+def _quantile(study: Any, q: float | None, field: str) -> Any:
     if q is None or study.replicate_risk is None:
         return None
-    if zero_one:
-        return study.quantile(q, "zero_one_risk") - study.zero_one_risk + study.zero_one_excess
-    return study.quantile(q)
+    of = {"zero_one_excess": "zero_one_risk", "bayes_excess": "risk"}.get(field, field)
+    return study.quantile(q, of) + (getattr(study, field) - getattr(study, of))
 
 
-def _zero_one_stderr(study: Any) -> Any:
-    return np.std(study.replicate_zero_one_risk, -1, ddof=1) / study.replicates**0.5
+def _stderr(study: Any, field: str) -> Any:
+    if field == "zero_one_excess":
+        return np.std(study.replicate_zero_one_risk, -1, ddof=1) / study.replicates**0.5
+    return study.objective_stderr if field == "objective_excess" else study.stderr

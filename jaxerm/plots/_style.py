@@ -13,6 +13,8 @@ COLORS = {
     "rademacher_bound": "#2ca02c",
     "fast_bound": "#9467bd",
     "predicted": "#000000",
+    "bias": "#393b79",
+    "variance": "#bd7e1d",
     "reference": "#7f7f7f",
 }
 SERIES = (

@@ -1,5 +1,7 @@
 """Certificates against reference values, direct formulas and simulation."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -31,10 +33,17 @@ def kl_upper(q, c):
     return optimize.brentq(excess, q, 1 - 1e-16, xtol=1e-15)
 
 
+def normal_divergence(mean, covariance):
+    """KL(Normal(mean, covariance) ‖ Normal(0, I))."""
+    return (mean @ mean + np.trace(covariance) - len(mean) - np.linalg.slogdet(covariance)[1]) / 2
+
+
 def test_reference_values():
     assert je.certify.kl_inverse(0.1, 0.05) == pytest.approx(0.22007860110692462, rel=1e-12)
     gibbs = je.certify.pac_bayes(THETA, X, LABELS, delta=0.05, mu=4)
-    assert gibbs.terms["gibbs_bound"] == pytest.approx(0.27691189081101353, rel=1e-12)
+    budget = (np.log(1 + 4**2 / 2) + np.log(2 * np.sqrt(N) / 0.05)) / N
+    wanted = kl_upper(stats.norm.cdf(-4 * COSINES).mean(), budget)
+    assert gibbs.terms["gibbs_bound"] == pytest.approx(wanted, rel=1e-12)
     assert gibbs.value == 2 * gibbs.terms["gibbs_bound"]
     for errors, n, limit in [(0, 100, 0.029513049607039935), (38, 1000, 0.04951287025592599)]:
         assert je.certify.binomial_upper(errors, n, 0.05) == pytest.approx(limit, rel=1e-12)
@@ -93,13 +102,32 @@ def test_pac_bayes_finds_the_best_posterior(prior):
     centre = np.zeros(2) if prior is None else float(length) * prior / np.linalg.norm(prior)
     assert share == pytest.approx(0.05 if prior is None else 0.005)
 
-    def bound(mu):
-        divergence = np.sum((np.array([mu, 0]) - centre) ** 2) / 2
+    def bound(mu, sigma):
+        divergence = normal_divergence(sigma * np.array([mu, 0]) - centre, sigma**2 * np.eye(2))
         budget = (divergence + np.log(2 * np.sqrt(N) / share)) / N
         return 2 * kl_upper(stats.norm.cdf(-mu * COSINES).mean(), budget)
 
-    assert certificate.value == pytest.approx(bound(float(certificate.terms["mu"])), rel=1e-10)
-    assert certificate.value <= min(map(bound, np.linspace(0.1, 40, 400))) + 1e-6
+    chosen = (float(certificate.terms[name]) for name in ("mu", "sigma"))
+    assert certificate.value == pytest.approx(bound(*chosen), rel=1e-10)
+    tried = itertools.product(np.linspace(0.1, 40, 80), np.geomspace(0.03, 2, 20))
+    assert certificate.value <= min(itertools.starmap(bound, tried)) + 1e-6
+
+
+@pytest.mark.parametrize("intercept", [False, True])
+def test_a_trained_posterior_has_the_bound_that_it_states(intercept):
+    random = np.random.default_rng(0)
+    rows = random.normal(size=(500, 3)) * np.array([[5, 0.2, 1]])
+    y = np.where(rows[:, 1] > 0.02, "yes", "no")
+    start = je.fit(rows, y, "logistic", je.L2Penalty(0.1), intercept=intercept)
+    found = je.certify.pac_bayes_posterior(start, rows, y)
+    mean = np.append(found.centre.theta, [found.centre.intercept] * intercept)
+    signed = np.where(y == "yes", 1, -1)[:, None] * np.c_[rows, np.ones((500, int(intercept)))]
+    spreads = np.sqrt(np.einsum("ij,jk,ik->i", signed, found.covariance, signed))
+    budget = (normal_divergence(mean, found.covariance) + np.log(2 * 500**0.5 / 0.05)) / 500
+    wanted = kl_upper(stats.norm.cdf(-(signed @ mean) / spreads).mean(), budget)
+    assert found.randomized_value == pytest.approx(wanted, rel=1e-8) == found.value / 2
+    assert found.value < 0.6 * je.certify.pac_bayes(start, rows, y).value
+    assert found.empirical_error == pytest.approx(np.mean(found.centre.predict(rows) != y))
 
 
 @pytest.mark.parametrize("certify", METHODS)

@@ -78,16 +78,19 @@ def test_bad_input_is_named(options, message):
 def test_the_margin_bound_follows_its_formula():
     theta = np.array([1.0, 0, 0])
     found = je.certify.pac_bayes_margin(theta, X, Y, mu=5, margins=[0, 1.5])
-    errors = special.ndtr(np.array([[0], [1.5]]) - 5 * Y * X[:, 0] / np.linalg.norm(X, axis=1))
-    gibbs = je.certify.kl_inverse(errors.mean(1), (12.5 + np.log(4 * 120**0.5 / 0.05)) / 120)
-    assert_allclose(found.value, np.min(gibbs / special.ndtr([0, 1.5])), 1e-12)
+    margins, sigma = np.array([0, 1.5, 0, 1.5]), np.repeat([1, (3 / (3 + 5**2)) ** 0.5], 2)
+    cosines = Y * X[:, 0] / np.linalg.norm(X, axis=1)
+    errors = special.ndtr(np.subtract.outer(margins / sigma, 5 * cosines)).mean(1)
+    divergence = np.repeat([5**2 / 2, 3 / 2 * np.log(1 + 5**2 / 3)], 2)
+    gibbs = je.certify.kl_inverse(errors, (divergence + np.log(4 * 120**0.5 / 0.05)) / 120)
+    assert_allclose(found.value, np.min(gibbs / special.ndtr(margins / sigma)), 1e-12)
     plain = je.certify.pac_bayes(theta, X, Y)
     assert plain.value == 2 * plain.randomized_value
     assert plain.value == je.certify.pac_bayes_margin(theta, X, Y, margins=0).value
 
 
 @pytest.mark.slow
-def test_neither_fails_more_often_than_delta():
+def test_none_fails_more_often_than_delta():
     """At so large a delta, a bound that is too small by a little would fail too often."""
     delta, law, shares = 0.3, je.distributions.GaussianClasses([2.0, 0.0, 0.0]), []
     for key in jax.random.split(jax.random.key(1), 80):
@@ -102,8 +105,8 @@ def test_neither_fails_more_often_than_delta():
         )
         assert np.array_equal(centre.predict(rows), np.sign(rows @ centre.theta))
         assert after <= before + 1e-4
-        shares.append(
-            [law.risk(picked.fit, "zero_one") / picked.value, law.risk(centre, "zero_one") / after]
-        )
+        trained = je.certify.pac_bayes_posterior(centre, rows, labels, delta=delta, steps=300)
+        bounds = (picked.fit, picked.value), (centre, after), (trained.centre, trained.value)
+        shares.append([law.risk(classifier, "zero_one") / bound for classifier, bound in bounds])
     assert np.all(np.mean(np.array(shares) > 1, 0) <= delta)
-    assert np.all(np.median(shares, 0) > [0.4, 0.2])
+    assert np.all(np.median(shares, 0) > [0.4, 0.2, 0.1])

@@ -22,26 +22,49 @@ def holds(study):
     return np.all(study.failed == 0) and np.all(study.excess < study.rademacher_bound)
 
 
-def check_proposition4(results):
-    easy, hard = results["easy"], results["hard"]
+def check_propositions(results):
+    easy, hard = results["easy_ball"], results["hard_ball"]
     assert holds(easy) and holds(hard)
     assert slope(easy.sizes, easy.excess) < -0.75
     np.testing.assert_allclose(hard.excess / hard.bound, 0.17, atol=0.035)
-
-
-def check_proposition5(results):
-    easy, hard = results["easy"], results["hard"]
+    easy, hard = results["easy_penalty"], results["hard_penalty"]
     assert holds(easy) and np.all(easy.excess < 0) and np.all(easy.objective_excess > 0)
     assert np.all(easy.objective_excess < easy.objective_bound)
+    assert slope(easy.sizes, easy.objective_excess) == pytest.approx(-1, abs=0.2)
     np.testing.assert_allclose(hard.bound / hard.objective_excess, 64, rtol=0.15)
 
 
 def check_rates(results):
-    fast, coin = results["fast"], results["slow"]["biased coin"]
-    assert slope(fast.sizes, fast.objective_excess) == pytest.approx(-1, abs=0.2)
-    assert slope(fast.sizes, coin["excess"]) == pytest.approx(-0.5, abs=0.15)
-    for slow in results["slow"].values():
+    coin = results["laws"]["biased coin"]
+    assert slope(results["sizes"], coin["excess"]) == pytest.approx(-0.5, abs=0.15)
+    for slow in results["laws"].values():
         assert np.all(slow["excess"] < slow["bound"]) and not slow["failed"].any()
+
+
+def check_polynomials(results):
+    np.testing.assert_allclose(results["in_sample"], results["in_sample_formula"], rtol=0.1)
+    plain, ridge, formulas = results["least_squares"], results["ridge"], results["ridge_formulas"]
+    assert plain.bayes_excess[0] > 10 * results["in_sample"][0]
+    assert plain.bayes_excess[-1] == pytest.approx(results["in_sample"][-1], rel=0.05)
+    np.testing.assert_allclose(ridge.bias[:, 0], formulas["bias"], rtol=0.1, atol=2e-4)
+    np.testing.assert_allclose(ridge.variance[:, 0], formulas["variance"], rtol=0.25)
+
+
+def check_kernel_rates(results):
+    smooth, jumps = results["smooth"], results["jumps"]
+    assert not any(found["failed"] for found in [*smooth.values(), *jumps.values()])
+    assert smooth["exponential"]["slope"] == pytest.approx(-0.8, abs=0.2)
+    assert jumps["exponential"]["slope"] == pytest.approx(-0.5, abs=0.25)
+    assert smooth["Gaussian"]["excess"][-1] < smooth["exponential"]["excess"][-1]
+    assert jumps["Gaussian"]["excess"][-1] > jumps["exponential"]["excess"][-1]
+
+
+def check_double_descent(results):
+    plain, ridge = (results["studies"][name] for name in ("no penalty", "λ = 0.3"))
+    error = np.hypot(plain.stderr, plain.risk_stderr)
+    assert np.all(np.abs(plain.bayes_excess - results["closed_form"]) < 4 * error)
+    assert plain.bayes_excess.argmax() == 1 and plain.bayes_excess.argmin() == 3
+    assert not plain.failed.any() and ridge.bayes_excess[1] < plain.bayes_excess[1] / 3
 
 
 def check_radius(results):
@@ -172,15 +195,17 @@ def check_sur_candes(results):
 
 
 def check_published_certificates(results):
-    assert results["published"]["bound"] == 0.147
+    bounds = {name: found["bound"] for name, found in results["ours"].items()}
+    assert bounds["randomised, optimised"] < bounds["randomised, around the fit"]
     assert all(found["test_error"] < found["bound"] < 0.5 for found in results["ours"].values())
 
 
 def check_lasso_against_ridge(results):
-    lasso, ridge = results["lasso"], results["ridge"]
+    lasso, ridge = results["sparse"]["lasso"], results["sparse"]["ridge"]
     assert lasso["failed"] == ridge["failed"] == 0 and lasso["largest_relative_gap"] < 1e-9
-    assert lasso["excess"][0] == pytest.approx(4 * 4 / (2 * 59), rel=0.3)  # Least squares.
-    assert lasso["excess"][-1] < ridge["excess"][-1]
+    assert lasso["error"][0] == pytest.approx(results["least_squares"][0], rel=0.3)
+    assert lasso["error"][-1] < ridge["error"][-1]
+    assert results["rotated"]["lasso"]["error"][-1] > results["rotated"]["ridge"]["error"][-1]
 
 
 SCRIPTS = sorted({path.stem for path in FOLDER.glob("*.py")} - {"harness", "network"})
