@@ -9,7 +9,7 @@ from jax import Array, lax
 from numpy.polynomial.chebyshev import chebinterpolate, chebval
 
 from jaxerm._core.arrays import to_exact_array
-from jaxerm._core.checks import is_traced, require, within
+from jaxerm._core.checks import as_flag, is_traced, require, within
 from jaxerm._core.module import static
 from jaxerm._core.names import check_rows, listed, numbered
 from jaxerm._core.result import Result
@@ -157,10 +157,9 @@ def standard_errors(
     """Fit as `fit` does, and estimate the covariance H⁻¹MH⁻¹, with H the objective's Hessian.
 
     Model-based errors take M and the loss's part of H from Fisher's information. They need the
-    square, logistic, softmax, binomial or a log-link loss;
-    that of the square, gamma and Tweedie losses is
-    scaled by Pearson's dispersion, over the residual degrees of freedom. `robust` errors take M
-    from the rows' gradients (Huber, 1967; White's HC0), and serve any smooth loss.
+    square, logistic, softmax, binomial or a log-link loss. For the square, gamma and Tweedie losses
+    they are scaled by Pearson's dispersion, over the residual degrees of freedom. `robust` errors
+    take M from the rows' gradients (Huber, 1967; White's HC0), and serve any smooth loss.
 
     Under an l2 penalty the errors measure the spread, and not the bias. Nothing else may restrain
     θ. They are NaN if the fit fails. Collinear columns or too few rows raise `ValueError`, or give
@@ -180,14 +179,13 @@ def standard_errors(
     >>> je.standard_errors(X, y, "square").stderr.round(4).tolist()
     [0.5774]
     """
-    if not isinstance(robust, bool | np.bool_):
-        raise ValueError(f"robust must be True or False, not {robust!r}.")
+    robust = as_flag("robust", robust)
     call = read_call("fit", X, y, loss, regularizer, **options)
     data, traits = call.task.data, Traits.of(call.task)
     _check_weight_kind(weight_kind, data.weights is not None)
     check_rows(X, y=y, clusters=clusters)
     clusters, repeated = _read_clusters(clusters, data), weight_kind == "frequency"
-    robust = bool(robust) or weight_kind == "sampling" or clusters is not None
+    robust = robust or weight_kind == "sampling" or clusters is not None
     _refuse_meaningless(data, traits, robust)
     fit = solve(call.task, unrounded=call.unrounded)
     plan = derivative_plans(traits, call.task.machine)[-1]

@@ -1,5 +1,6 @@
 """The manual's examples run, its links resolve, and its lists leave nothing out."""
 
+import importlib.util
 import inspect
 import re
 import runpy
@@ -42,7 +43,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
     namespace = {"__name__": "__main__"}
     with jax.enable_x64(False):  # As a reader has it.
         for source in examples(page):
-            exec(compile(source, page, "exec", dont_inherit=True), namespace)
+            if "import torch" not in source or importlib.util.find_spec("torch"):
+                exec(compile(source, page, "exec", dont_inherit=True), namespace)
     plt.close("all")
 
 
