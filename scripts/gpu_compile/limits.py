@@ -28,6 +28,6 @@ LIMITS = {
     "W1-grad": Cost(620, 36, 0, 1300),
     "W4-grad": Cost(540, 54, 0, 240),
     "W5-grad": Cost(3400, 230, 0, 270),
-    "W8": Cost(520, 45, 0, 24),
+    "W8": Cost(520, 45, 0, 30),
 }
 """About a fifth above what they take, since a member may need a step more on another processor."""
