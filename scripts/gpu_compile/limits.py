@@ -13,16 +13,16 @@ class Cost(NamedTuple):
 
 
 LIMITS = {
-    "W1": Cost(440, 22, 0, 140),
-    "W1-intercept": Cost(590, 22, 0, 150),
+    "W1": Cost(440, 18, 0, 56),
+    "W1-intercept": Cost(530, 20, 0, 56),
     "W4": Cost(340, 40, 0, 56),
     "W5": Cost(730, 62, 0, 56),
     "W6": Cost(50, 5, 0, 8),
-    "hinge-sweep": Cost(1050, 105, 0, 1300),
-    "cross-validate": Cost(670, 52, 0, 96),
+    "hinge-sweep": Cost(1050, 105, 0, 280),
+    "cross-validate": Cost(670, 52, 0, 48),
     "unpenalised": Cost(460, 52, 0, 100),
-    "wide": Cost(350, 40, 0, 200),
-    "wide-lasso": Cost(6500, 90, 0, 50),
+    "wide": Cost(350, 36, 0, 150),
+    "wide-lasso": Cost(6500, 90, 0, 32),
     "text": Cost(470, 18, 0, 24),
     "text-hinge": Cost(3300, 160, 0, 24),
     "W1-grad": Cost(620, 36, 0, 1300),
