@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxerm._core.arithmetic import matmul
-from jaxerm._core.arrays import is_sparse, to_exact_array
+from jaxerm._core.arrays import is_sparse
 from jaxerm._core.checks import (
     cast,
     finite,
@@ -48,7 +48,7 @@ from jaxerm._fitting.xla.layout import LARGEST_FACTOR
 from jaxerm._runtime.chunks import map_parts
 from jaxerm._runtime.devices import on_device
 from jaxerm._runtime.formula import Formula, eagerly
-from jaxerm._selection.refits import members_at_once, refits_without_each
+from jaxerm._selection.refits import dense, members_at_once, refits_without_each
 from jaxerm.losses import Loss, Square
 from jaxerm.regularizers import Regularizer
 
@@ -84,7 +84,8 @@ class Conformal(Result):
     def columns(self) -> dict[str, Any]:
         if self.sets is None:
             return {"lower": self.lower, "upper": self.upper}
-        return dict(zip(map(str, self.classes or ()), np.asarray(self.sets).T, strict=True))
+        names = self.classes or [f"class {k}" for k in range(self.sets.shape[-1])]
+        return dict(zip(map(str, names), np.moveaxis(self.sets, -1, 0), strict=True))
 
     def heading(self) -> str:
         kind = "intervals" if self.sets is None else "sets"
@@ -139,6 +140,8 @@ def conformal(
     method = method or ("full" if data.loss._classifies else "jackknife+")
     _refuse_unserved(call, method)
     check_rows(X_new, offset=offset_new)
+    if np.ndim(X_new) != 2 or not np.shape(X_new)[0]:
+        raise ValueError(f"X_new must be a matrix of rows, but has shape {np.shape(X_new)}.")
     new = as_matrix(by_name(X_new, call.feature_names, "X_new"), to_score=True)
     if new.shape[1] != data.X.shape[1]:
         raise ValueError(f"X_new must have {data.X.shape[1]} columns, but has shape {new.shape}.")
@@ -154,7 +157,7 @@ def conformal(
     if not data.loss._classifies:
         lower, upper = on_device(_full_ridge(call, new, offset, rank))
         return result(level, lower=lower, upper=upper)
-    counts = _full_classes(call, _dense(new), offset)
+    counts = _full_classes(call, dense(new), offset)
     sets, p_values = on_device((~(counts < rank), (counts + 1) / (data.X.shape[0] + 1)))
     assert call.classes is not None
     labels = call.classes.labels
@@ -177,10 +180,6 @@ def _refuse_unserved(call: Call, method: str) -> None:
             "method='full' serves classes, and the square loss under an L2Penalty or none with up "
             f"to {LARGEST_FACTOR:,} features. For any other regression use 'jackknife+'."
         )
-
-
-def _dense(X: Any) -> Any:
-    return to_exact_array(X, "X") if is_sparse(X) else X
 
 
 def _require_converged(call: Call, fits: Fit) -> None:
@@ -227,7 +226,7 @@ def _order_statistics(rank: int, predicted: Array, y: Array, left_out: Array, so
 def _full_ridge(call: Call, new: Any, offset: Any, rank: int) -> tuple[Array, Array]:
     task, n = call.task, call.task.data.X.shape[0]
     # A refit averages over n + 1 rows, which weighs the penalty more against their sum.
-    task = task.with_data(X=_dense(task.data.X), regularizer=_stronger(n, task.data.regularizer))
+    task = task.with_data(X=dense(task.data.X), regularizer=_stronger(n, task.data.regularizer))
     fit = call._replace(task=task).solve()
     _require_converged(call, fit)
     plan = derivative_plans(Traits.of(task), task.machine)[-1]
@@ -265,7 +264,7 @@ def _ridge_ends(
         if problem.centre is not None:
             rows = xp.column_stack([rows - problem.centre, xp.ones_like(rows[:, 0])])
         solved = matmul(rows, inverse) / u.shape[1]
-        h, c = xp.vecdot(solved, rows), matmul(problem.A, solved.T).T
+        h, c = (solved * rows).sum(1), matmul(problem.A, solved.T).T
         centre = matmul(rows, x[0]) + (0 if offset is None else offset)
         centre = xp.where(regular & fit.converged, centre, np.nan)
         return tuple(centre + side * (1 + h) * _reach(-side * u, c, rank) for side in (-1, 1))
@@ -293,7 +292,7 @@ def _reach(e: Array, c: Array, rank: int) -> Array:
 def _full_classes(call: Call, new: Any, offset: Any) -> Array:
     """For each new row and class, count the training rows whose loss is at least the new row's."""
     task, data = call.task, call.task.data
-    X, n = _dense(data.X), data.X.shape[0]
+    X, n = dense(data.X), data.X.shape[0]
     codes = np.asarray(np.arange(data.outputs) if data.outputs else [-1, 1], data.y.dtype)
 
     def counted(rows: Any, offset: Any) -> Array:
@@ -320,6 +319,9 @@ def _full_classes(call: Call, new: Any, offset: Any) -> Array:
 def _no_better(n: int, classes: int, data: Data, fits: Fit) -> Array:
     scores = linear_scores(bool(data.outputs), fits.theta, fits.intercept, data.X, data.offset)
     losses = data.loss(data.y, scores)
-    own = xp.diagonal(losses[:, n:])[:, None] * (1 - _TIED_UNITS * np.finfo(losses.dtype).eps)
+    eps = np.finfo(losses.dtype).eps
+    # Losses that the solver cannot tell apart count as tied, as do those of rows on a kink.
+    error = xp.sqrt(xp.maximum(fits.gap, eps * fits.objective) * fits.objective)
+    own = (xp.diagonal(losses[:, n:]) * (1 - _TIED_UNITS * eps) - error)[:, None]
     counts = (losses[:, :n] >= own).sum(1).astype(losses.dtype)
     return xp.where(fits.converged, counts, np.nan).reshape(-1, classes)

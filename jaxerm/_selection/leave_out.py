@@ -10,7 +10,6 @@ from jax import Array, lax
 
 from jaxerm import losses
 from jaxerm._core.arithmetic import epsilon, matmul
-from jaxerm._core.arrays import is_sparse, to_exact_array
 from jaxerm._core.caller import warn
 from jaxerm._core.checks import as_flag, is_traced
 from jaxerm._core.control import only_if
@@ -40,7 +39,7 @@ from jaxerm._problem.problem import Problem
 from jaxerm._runtime.chunks import map_chunks
 from jaxerm._runtime.compilation import Program
 from jaxerm._runtime.formula import Formula, numpy_serves
-from jaxerm._selection.refits import refits_without_each
+from jaxerm._selection.refits import dense, refits_without_each
 from jaxerm.losses import Loss
 from jaxerm.regularizers import Regularizer
 from jaxerm.solvers._working_set import violation_by_column
@@ -81,7 +80,7 @@ def leave_one_out(
     >>> round(float(je.leave_one_out(X, y, "square")), 6)
     2.25
     """
-    call = read_call("fit", _dense(X), y, loss, regularizer, **options)
+    call = read_call("fit", dense(X), y, loss, regularizer, **options)
     if not (loss := call.task.data.loss).smooth:
         raise ValueError(
             f"leave_one_out needs a smooth loss, and {type(loss).__name__} has a kink. Use "
@@ -112,16 +111,12 @@ def leave_one_out_scores(
     [1.5, 1.5, 0.0]
     """
     refits = as_flag("exact", exact) or not losses.get(loss).smooth
-    call = read_call("fit", X if refits else _dense(X), y, loss, regularizer, **options)
+    call = read_call("fit", X if refits else dense(X), y, loss, regularizer, **options)
     if not refits:
         return _approximated(call, "leave_one_out_scores").scores
     fits, scores = refits_without_each(call)
     call.warn_of_failures(fits)
     return _where_solved(fits.converged, scores)
-
-
-def _dense(X: Any) -> Any:
-    return to_exact_array(X, "X") if is_sparse(X) else X
 
 
 @Formula
@@ -187,7 +182,7 @@ def _estimate(task: Task, fit: Fit) -> _LeftOut:
     is_tall = traits.d < traits.n and (plan.linear_solver.forms_gram or traits.outputs > 1)
     if ridge and is_tall and numpy_serves(data):
         estimate, regular = (_by_inverses if data.has_columns else _by_inverse)(plan, data, fit)
-        if np.all(regular):
+        if np.all(jax.device_get(regular)):
             return estimate
     is_narrow = plan.linear_solver.forms_gram or traits.outputs > 1
     if not traits.selects or is_narrow or size > LARGEST_FACTOR:
@@ -305,7 +300,7 @@ def _row_blocks(A: Any, inverse: Array) -> Array:
     """Return aᵢᵀ M aᵢ for each row aᵢ of A and each block M of the inverse, of shape (K, K, n)."""
     (_, p), K = A.shape, len(inverse) // A.shape[1]
     blocks = inverse.reshape(K, p, K, p).swapaxes(1, 2).reshape(-1, p, p)
-    return sequentially(lambda M: xp.vecdot(matmul(A, M), A), blocks).reshape(K, K, -1)
+    return sequentially(lambda M: (matmul(A, M) * A).sum(1), blocks).reshape(K, K, -1)
 
 
 def _left_out_inputs(loss: Loss, sign: Any, u: Array, leverage: Array) -> tuple[Array, Array]:

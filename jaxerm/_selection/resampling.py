@@ -10,7 +10,7 @@ from jax import Array
 from jaxerm import losses
 from jaxerm._core.arrays import to_array, to_exact_array
 from jaxerm._core.caller import warn
-from jaxerm._core.checks import is_staged, is_traced
+from jaxerm._core.checks import as_flag, is_staged, is_traced
 from jaxerm._core.names import by_name, check_rows, is_pandas, names_of
 from jaxerm._core.namespace import xp
 from jaxerm._core.nan_derivative import nan_unless
@@ -96,7 +96,7 @@ class CrossValidation(Result):
         name = f"{self.status.shape[-2]}-fold cross-validation"
         name += ", greater being better" if np.asarray(self.greater_is_better).any() else ""
         if self.best.ndim:
-            return f"{name} of {self.best.size} targets"
+            return f"{name} of {self.best.size} problems"
         return f"{name}: the best member is {self.best}"
 
 
@@ -299,7 +299,10 @@ def _one_by_one(
         each, failures = zip(*(validate(member(k), procedure) for k in problems), strict=True)
         reports = [f"Problem {k}: {text}" for k, text in enumerate(failures) if text]
         if len({(jax.tree.structure(one), one.fit.theta.shape) for one in each}) > 1:
-            raise ValueError("The problems must have the same classes. Declare them by Softmax(K).")
+            raise ValueError(
+                "The problems must have the same classes. Use the same labels in each, or for the "
+                "softmax declare them by Softmax(K)."
+            )
         found = on_device(jax.tree.map(lambda *parts: np.stack(parts), *each))
     same = take((found.fold, found.greater_is_better), 0)
     return found.replace(fold=same[0], greater_is_better=same[1]), "\n".join(reports[:3])
@@ -314,8 +317,7 @@ def _rows_of(call: Call, groups: Any) -> Rows:
 def _read_sweep(
     procedure: Procedure, X: Any, y: Any, loss: Any, regularizer: Any, options: FitOptions
 ) -> tuple[Call, Batch]:
-    if not isinstance(rule := procedure.one_standard_error, bool | np.bool_):
-        raise ValueError(f"one_standard_error must be True or False, not {rule!r}.")
+    as_flag("one_standard_error", procedure.one_standard_error)
     _refuse_batched(options.get("weights"))
     call = read_call("sweep", X, y, loss, regularizer, **options)
     assert call.batch is not None

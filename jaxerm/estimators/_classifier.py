@@ -92,6 +92,11 @@ class ERMClassifier(ClassifierMixin, LinearModel):
         if loss._multiclass:
             loss._for_classes(len(classes))
             loss = loss.replace(classes=None)
+        if loss._multiclass and offset is not None:
+            raise ValueError(
+                "An offset that all classes share does not change the softmax. For one that "
+                "differs by class use jaxerm.fit, or pass loss='logistic' for one against the rest."
+            )
         is_one_problem = loss._multiclass or len(classes) == 2
         targets = labels[None] if is_one_problem else np.where(labels == classes[:, None], 1, -1)
         self._learn(

@@ -126,7 +126,7 @@ def test_a_batch_of_designs_or_weights_is_each_by_itself(batched):
         assert_allclose(found.loss[k], alone.loss, rtol=1e-6)
         assert_allclose(found.scores[k], alone.scores, atol=1e-4)
         assert found.fit.predict(layers[k])[k].tolist() == alone.fit.predict(layers[k]).tolist()
-    assert found.fold.tolist() == folds.tolist() and "2 targets" in repr(found)
+    assert found.fold.tolist() == folds.tolist() and "2 problems" in repr(found)
 
 
 @pytest.mark.slow
@@ -142,3 +142,38 @@ def test_a_batch_of_designs_under_jit_shares_stratified_folds():
     assert np.ptp(np.bincount(found.fold[Y[:, 0] > 5])) <= 1
     with pytest.raises(ValueError, match="Pad the narrower"):
         run(KEY, [X, X[:, :2]])
+
+
+@pytest.mark.parametrize(
+    ("regularizer", "options"),
+    [(je.L2Ball(10.0), {}), (je.L1Ball(20.0), {}), (None, {"lower": -1.0, "upper": 1.0})],
+    ids=["l2", "l1", "box"],
+)
+def test_a_row_left_out_has_no_say_among_many_minimisers(regularizer, options):
+    """The fit without row 0 does not depend on it, so its score is linear in that row."""
+    wide, y = np.random.default_rng(1).normal(size=(20, 40)), Y[:20, 0] - 5
+    doubled = wide * np.where(np.arange(20) == 0, 2, 1)[:, None]
+    once, twice = (
+        je.leave_one_out_scores(rows, y, "square", regularizer, exact=True, **options)
+        for rows in (wide, doubled)
+    )
+    assert np.abs(once).mean() > 0.2
+    assert_allclose(twice[0], 2 * once[0], rtol=1e-6)
+
+
+def test_kinks_and_step_functions_have_their_influence_from_refits():
+    values = np.array([0.0, 1.0, 2.0, 4.0, 8.0])
+    changes = je.influence(np.ones((5, 1)), values, je.losses.Pinball(0.3))[:, 0]
+    assert_allclose(changes, [1, 1, 0, 0, 0], atol=1e-6)
+
+    labels = Y[:, 0] > 5
+
+    def error(fit):
+        return je.risk(fit, X, labels, "zero_one")
+
+    with pytest.raises(ValueError, match="exact=True"):
+        je.influence(X, labels, "logistic", RIDGE, of=error)
+    found = je.influence(X, labels, "logistic", RIDGE, of=error, exact=True)
+    refits = je.fit_batch(X, labels, "logistic", RIDGE, weights=1 - np.eye(N))
+    assert found.any()
+    assert_allclose(found, error(refits) - error(je.fit(X, labels, "logistic", RIDGE)), atol=1e-12)

@@ -100,8 +100,9 @@ def test_a_loss_parameter_alone_is_a_grid():
 
 
 def test_an_offset_for_each_target_is_not_paired_with_the_strengths():
-    with pytest.raises(ValueError, match="the targets share one offset"):
-        je.cross_validate_batch(KEY, X, [VALUES] * 3, "square", RIDGES, offset=X.T)
+    found = je.cross_validate_batch(KEY, X, [VALUES] * 3, "square", RIDGES, offset=X.T)
+    wanted = je.cross_validate_batch(KEY, X, VALUES[None] - X.T, "square", RIDGES)
+    np.testing.assert_allclose(found.loss, wanted.loss, rtol=1e-5)
 
 
 @pytest.mark.parametrize("level", [150.0, 150.1, 151.0])
