@@ -33,6 +33,7 @@ PATHS = {
         "certify._certificate": "Certificate",
         "certify._compression": "Compression",
         "certify._pac_bayes": "Centre",
+        "certify._posterior": "Posterior",
     },
     "jaxerm.classes": {
         "classes._base": "Extent FunctionClass SupportClass",

@@ -117,7 +117,7 @@ def with_intercept(predictor: Any, X: Matrix, name: str, vector: bool = False) -
     intercept = np.zeros(theta.shape[:-1]) if intercept is None else intercept
     theta, intercept = cast(theta, X.dtype), cast(intercept, X.dtype)
     xp: Any = jnp if is_traced(theta, intercept) else np
-    joined = xp.concatenate([theta, intercept[..., None]], axis=-1)
+    joined = xp.concatenate([theta, xp.asarray(intercept)[..., None]], axis=-1)
     return joined, require([finite(name, joined)]) if joined.ndim == 1 + vector else True
 
 

@@ -317,6 +317,11 @@ def _pac_bayes_bound(*arguments: Any) -> tuple[Array, dict, dict]:
     return value, terms, spending
 
 
+def isotropic_terms(evidence: Evidence) -> dict[str, Array]:
+    """Return the terms of `pac_bayes` at its defaults."""
+    return _pac_bayes_bound(evidence, None, None, jnp.zeros(1, evidence.X.dtype))[1]
+
+
 @jax.jit
 def _best_centre(evidence: Evidence, prior: Array | None, margins: Array) -> Array:
     family = _Family.of(evidence, prior, margins)

@@ -13,7 +13,7 @@ from jaxerm._core.control import select
 from jaxerm._designs.matrices import take_rows
 from jaxerm._runtime.linalg import eigh
 from jaxerm.certify._certificate import Certificate, Evidence, certify_each
-from jaxerm.certify._pac_bayes import Centre, kl_terms, read_start, variance_cost
+from jaxerm.certify._pac_bayes import Centre, isotropic_terms, kl_terms, read_start, variance_cost
 
 _MOST_FEATURES = 4096
 _LEARNING_RATE = 0.1
@@ -123,9 +123,15 @@ def _train(evidence: Evidence, steps: int) -> tuple[Array, _Spectrum]:
         least, best = select(value < last.least, (value, last.point), (last.least, last.best))
         return _Descent(optax.apply_updates(last.point, change), optimizer, least, best)
 
-    unit = matmul(evidence.normalized().theta, axes)
-    start = unit, jnp.zeros_like(unit)
-    first = _Descent(start, adam.init(start), bound(start), start)
-    sharpness, logs = lax.fori_loop(0, steps, advance, first).best
+    def descend(start: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+        first = _Descent(start, adam.init(start), bound(start), start)
+        return lax.fori_loop(0, steps, advance, first)[2:]
+
+    # From the posterior of `pac_bayes` it cannot do worse. From a vague one it often does better.
+    unit, around = matmul(evidence.normalized().theta, axes), isotropic_terms(evidence)
+    lengths, spreads = (jnp.append(around[name], 1)[:, None] for name in ("mu", "sigma"))
+    starts = lengths * unit[None], jnp.log(spreads) + 0 * unit[None]
+    values, points = jax.vmap(descend)(starts)
+    sharpness, logs = (part[jnp.nanargmin(values)] for part in points)
     centre = matmul(axes, jnp.exp(logs) * sharpness).at[-1].multiply(evidence.constant)
     return jnp.where(evidence.valid, centre, jnp.nan), _Spectrum(axes, jnp.exp(2 * logs))

@@ -228,3 +228,10 @@ def test_holdout_coverage_is_exact():
 def test_bad_input_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("certify", [*METHODS, je.certify.pac_bayes_posterior])
+def test_a_fit_with_an_intercept_can_be_closed_over_by_jit(certify):
+    fit = je.fit(X, LABELS, "logistic", je.L2Penalty(0.1), intercept=True)
+    found = jax.jit(lambda rows: certify(fit, rows, LABELS).value)(X)
+    assert found == pytest.approx(float(certify(fit, X, LABELS).value), rel=1e-3)
