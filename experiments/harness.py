@@ -102,6 +102,8 @@ def tosses(quick):
 def join(studies):
     """Merge one-size studies whose problems differ. Constants become one value per size."""
     studies = [study.replace(notes=studies[0].notes) for study in studies]
+    if any(study.variance is None for study in studies):
+        studies = [study.replace(variance=None) for study in studies]
     return jax.tree.map(lambda *values: np.concatenate(list(map(np.atleast_1d, values))), *studies)
 
 

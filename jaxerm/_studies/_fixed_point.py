@@ -9,8 +9,8 @@ For a ball, λ >= 0 is the least that keeps E‖θ̂‖² within D². Such equat
 Gaussian features with n proportional to d (El Karoui et al., 2013; Loureiro et al., 2021).
 
 They take the leverage κ of a row to be the same under every sample. That fails if a sample often
-misses the few rows that determine some direction of θ, as it does with polynomial features at
-small n. The mean excess then comes from rare samples, and may be any number of times larger.
+leaves some direction of θ almost undetermined, as it does with polynomial features at small n, or
+with n close to d. The mean excess then comes from rare samples, and may be far larger.
 """
 
 import functools
@@ -62,8 +62,6 @@ def fixed_point(setup: Setup, limit: Sandwich, n: Array) -> Excess:
     """Solve the equations from their limit, with derivatives by the implicit function theorem."""
     law = _solution((setup, limit, n))
     excess = _excess(setup, limit, law.mean, law.V / n)
-    if setup.distribution._continuous:  # Normal or spherical features have no rare directions.
-        return excess
     variance = _leverage_variance(*lax.stop_gradient((setup, limit, law, n)))
     return excess._replace(has_erratic_leverage=variance > _MOST_LEVERAGE_VARIANCE)
 
@@ -71,17 +69,24 @@ def fixed_point(setup: Setup, limit: Sandwich, n: Array) -> Excess:
 def _leverage_variance(setup: Setup, limit: Sandwich, law: "_Law", n: Array) -> Array:
     """Estimate the variance of a row's leverage over samples, relative to its square.
 
-    A sampled row z with curvature c lowers the leverage of x by c(xᵀQz/n)², so the n rows give it
-    the variance n E[c²(xᵀQz/n)⁴]. The rows x count in proportion to their leverage.
+    It is the larger of two terms. The first, k/(n(n - k)) for k effective coefficients, is large
+    when they use up nearly all the rows. The second is large when some directions are rare: a
+    sampled row z with curvature c lowers the leverage of x by c(xᵀQz/n)², so the n rows give it the
+    variance n E[c²(xᵀQz/n)⁴]. In that, the rows x count in proportion to their leverage.
     """
     nodes, field = smoothed(setup, limit.features, law.mean, law.V / n, law.Q / n)
+    hat = matmul(law.Q, nodes.second(field.curvature))
+    used = jnp.sum(hat * hat.T)
+    crowding = jnp.where(used < n, used / (n * (n - used)), jnp.inf)
+    if setup.distribution._continuous:  # Normal and spherical features have no rare directions.
+        return crowding
     leverage = nodes.quadratic(law.Q / n)
     mass = jnp.cumsum(nodes.weights * leverage)
     levels = (np.arange(_PROBES, dtype=mass.dtype) + 0.5) / _PROBES * mass[-1]
     probes = jnp.searchsorted(mass, levels, method="compare_all")
     cross = matmul(matmul(nodes.X[probes], law.Q / n), nodes.X.T)
     shares = divide(cross * cross * field.curvature[None], leverage[probes, None])
-    return n * matmul(shares * shares, nodes.weights).mean()
+    return jnp.maximum(crowding, n * matmul(shares * shares, nodes.weights).mean())
 
 
 _Function = Callable[[Array], Array]

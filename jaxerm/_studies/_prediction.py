@@ -155,9 +155,9 @@ def _failure(
     if solved is not None and np.any(solved.has_erratic_leverage):
         largest = np.asarray(prediction.sizes)[np.asarray(solved.has_erratic_leverage)].max()
         return (
-            f"a sample of {largest:,} rows often misses the few rows that determine some direction "
-            "of θ. The mean excess then comes from rare samples, and can be far above the "
-            "heuristic's. Use larger sizes, or regularize more"
+            f"a sample of {largest:,} rows often leaves some direction of θ almost "
+            "undetermined. The mean excess then comes from rare samples, and can be far above "
+            "the heuristic's. Use larger sizes, or regularize more"
         )
     return (
         "the fixed point was not found, as happens where most samples have no minimiser. Use "

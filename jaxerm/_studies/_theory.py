@@ -40,12 +40,14 @@ def with_theory(
     """Add the predictions and the fast and calibration bounds, and notes on what is missing."""
     fields, notes = _predictions(study, setting, sizes, predict, best)
     least_risk = _bayes_risk(source, setting, setting.loss)
-    if _is_beaten(least_risk, study):
-        notes.append(
-            f"No excess over the Bayes risk, because fits beat the sampler's, {least_risk:.4g}. "
-            "Give it in the study's own loss: for the square loss, half the variance of the noise."
-        )
-        least_risk = None
+    if least_risk is not None and isinstance(setting.distribution, Estimated):
+        stated, least_risk = least_risk, _unless_beaten(least_risk, study)
+        if not is_traced(least_risk) and np.isnan(least_risk):
+            notes.append(
+                f"The excess over the Bayes risk is NaN, because linear predictors beat the "
+                f"sampler's bayes_risk of {stated:.4g}. Give it in the study's own loss: for the "
+                "square loss, half the variance of the noise."
+            )
     fields["bayes_risk"] = least_risk
     least_error = _bayes_risk(source, setting, "zero_one") if setting.loss._classifies else None
     if least_risk is not None and least_error is not None:
@@ -54,7 +56,7 @@ def with_theory(
     if isinstance(population := setting.distribution, Estimated):
         notes.append(
             f"Risks, moments and so the bounds are estimated on {population._count():,} rows. "
-            "The standard errors include that."
+            "stderr includes that error for the excess, and risk_stderr for bayes_excess."
         )
     notes = [*failed_fits(study), *missing_optimum(study), *notes]
     study = study.replace(**fields, notes=tuple(notes))
@@ -132,12 +134,12 @@ def _bayes_risk(source: Distribution, setting: Setting, loss: str | Loss) -> Arr
         return None
 
 
-def _is_beaten(least: Array | None, study: Study) -> bool:
-    """Tell whether the fits do clearly better than the Bayes risk that a sampler states."""
-    if least is None or is_traced(study, least) or not np.any(study.risk_stderr):
-        return False
-    risk, stderr = np.asarray(study.risk), np.asarray(study.risk_stderr)
-    return bool(np.any(risk + _CLEAR_MARGIN * stderr < float(least)))
+@Unoptimised
+def _unless_beaten(least: Array, study: Study) -> Array:
+    """Give NaN for a sampler's stated Bayes risk, if the population's optimum is clearly lower."""
+    margin = _CLEAR_MARGIN * jnp.nanmin(jnp.asarray(study.risk_stderr))
+    reached = jnp.fmin(study.optimum, jnp.nanmin(study.risk))
+    return jnp.where(reached + margin < least, jnp.nan, least)
 
 
 @Unoptimised

@@ -125,7 +125,8 @@ class Distribution(Module):
 
         An `Empirical` gives another, whose risks are exact. Any other law gives a `Sampler`, whose
         risks are estimated. That keeps the Bayes risk of x itself, so a study's `bayes_excess`
-        includes whatever the features lose.
+        includes whatever the features lose. An `Empirical` passes its X as you gave it, so a frame
+        stays a frame.
 
         >>> line = je.distributions.GaussianRegression([1.0], noise=0.5)
         >>> cubic = line.map(lambda X: X ** jnp.arange(4)[None])

@@ -16,10 +16,10 @@ from jaxerm._core.checks import (
     as_design,
     as_key,
     as_shaped,
-    finite,
     is_traced,
     namespace,
     require,
+    within,
 )
 from jaxerm._core.labels import Classes, coded
 from jaxerm._core.module import static
@@ -132,7 +132,7 @@ def from_sampler(
         if is_traced(bayes_risk):
             raise ValueError("bayes_risk must be concrete. For a traced one, subclass Sampler.")
         bayes_risk = float(as_shaped(bayes_risk, "bayes_risk", (), float))
-        require([finite("bayes_risk", np.float64(bayes_risk))])
+        require([within("bayes_risk", np.float64(bayes_risk), 0)])
     return _Function(draw, evaluation_rows, bayes_risk)
 
 

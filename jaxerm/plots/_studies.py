@@ -224,4 +224,6 @@ def _quantile(study: Any, q: float | None, field: str) -> Any:
 def _stderr(study: Any, field: str) -> Any:
     if field == "zero_one_excess":
         return np.std(study.replicate_zero_one_risk, -1, ddof=1) / study.replicates**0.5
-    return study.objective_stderr if field == "objective_excess" else study.stderr
+    if field == "objective_excess":
+        return study.objective_stderr
+    return np.hypot(study.stderr, 0 if study.risk_stderr is None else study.risk_stderr)

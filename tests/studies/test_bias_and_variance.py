@@ -70,20 +70,32 @@ def test_polynomials_are_predicted_only_where_the_heuristic_holds():
     law = from_sampler(parabola, bayes_risk=0.25**2 / 2, evaluation_rows=8192).map(powers)
     study = je.excess_risk(KEY, law, "square", None, [16, 128])
     assert study.bayes_excess[0] > 0.1 and np.isnan(study.predicted[0])
-    assert "a sample of 16 rows often misses" in study.notes[0]
+    assert "a sample of 16 rows often leaves" in study.notes[0]
     assert_allclose(study.predicted[1], study.objective_excess[1], rtol=0.15)
-    with pytest.warns(je.ConvergenceWarning, match="often misses"):
+    with pytest.warns(je.ConvergenceWarning, match="often leaves"):
         prediction = je.predict_excess_risk(law, "square", None, [16, 128])
     assert prediction.converged.tolist() == [False, True]
     assert np.isfinite(prediction.asymptotic_objective_excess).all()
+
+
+def test_nothing_is_predicted_where_the_coefficients_use_up_the_rows():
+    """The exact excess is d/(2(n - d - 1)), which is infinite at n = d + 1."""
+    law, sizes = GaussianRegression(np.ones(5)), np.array([6, 7, 8, 12])
+    with pytest.warns(je.ConvergenceWarning, match="sample of 8 rows"):
+        found = je.predict_excess_risk(law, "square", None, sizes).objective_excess
+    assert_allclose(found, [np.nan, np.nan, np.nan, 5 / 12], rtol=0.15)
 
 
 def test_a_bayes_risk_is_for_the_training_loss_and_is_checked():
     law = from_sampler(parabola, bayes_risk=0.25**2, evaluation_rows=4096)
     with pytest.raises(NotImplementedError, match="ZeroOne"):
         law.bayes_risk()
-    study = je.excess_risk(KEY, law.map(powers), "square", None, [256], replicates=8, predict=False)
-    assert study.bayes_excess is None and "half the variance" in repr(study)
+    grid, options = (
+        je.L2Penalty([1e-3, 100.0]),
+        {"replicates": 8, "predict": False, "bounds": False},
+    )
+    study = je.excess_risk(KEY, law.map(powers), "square", grid, [12], **options)
+    assert np.isnan(study.bayes_excess[0]) and "half the variance" in repr(study)
     with pytest.raises(ValueError, match="bayes_risk"):
         from_sampler(parabola, bayes_risk=np.nan)
     by_loss = from_sampler(parabola, bayes_risk=lambda loss: isinstance(loss, je.losses.ZeroOne))
