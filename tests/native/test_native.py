@@ -629,7 +629,7 @@ def run_ridge(rows=5, members=1, settings=SETTINGS, width=5, **changes):
     [
         ({"rows": 0}, RuntimeError),
         ({"width": 4}, RuntimeError),
-        ({"settings": SETTINGS._replace(loss=16)}, RuntimeError),
+        ({"settings": SETTINGS._replace(loss=len(_native.LOSSES))}, RuntimeError),
         ({"settings": SETTINGS._replace(threads=0)}, RuntimeError),
         ({"settings": SETTINGS._replace(outputs=2)}, RuntimeError),
         ({"settings": SETTINGS._replace(features=5), "width": 6}, RuntimeError),

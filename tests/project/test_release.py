@@ -165,7 +165,9 @@ def test_an_unfinished_study_resumes_to_the_released_numbers(
     assert "Resuming: 3 of 4" in capsys.readouterr().out
     new, old = map(je.io.restore, (run / "results.json", stored / "finished.json"))
     assert new.settings == old.settings
-    assert new.results["data"].items() >= old.results["data"].items()
+    for name, value in old.results["data"].items():  # The schema may have gained entries.
+        found = new.results["data"][name]
+        assert found.items() >= value.items() if name == "schema" else found == value
     for name, marks in [("proposition4", [100, 100]), ("proposition5", [100, 0])]:
         found, wanted = new.results[name], old.results[name]
         assert np.isfinite(found.predicted).all() and np.all(found.fast_bound > 0)
