@@ -85,7 +85,7 @@ class Conformal(Result):
         if self.sets is None:
             return {"lower": self.lower, "upper": self.upper}
         names = self.classes or [f"class {k}" for k in range(self.sets.shape[-1])]
-        return dict(zip(map(str, names), np.moveaxis(self.sets, -1, 0), strict=True))
+        return dict(zip(map(str, names), np.moveaxis(np.asarray(self.sets), -1, 0), strict=True))
 
     def heading(self) -> str:
         kind = "intervals" if self.sets is None else "sets"
