@@ -104,7 +104,7 @@ def _notes(stage: Stage, is_first: bool) -> list[str]:
 
 
 def _batch(batch: Batch, traits: Traits, stage: Stage) -> str:
-    designs = "each with its own design" if batch.own_designs(traits.holds) else "on one design"
+    designs = "each with its own design" if traits.own_designs(batch) else "on one design"
     at_once = min(stage.chunk, stage.anchors or batch.size)
     text = f"{batch.size:,} members {designs}, up to {at_once:,} at a time"
     return f"{text}, started from a path through {stage.anchors} of them" if stage.anchors else text

@@ -191,10 +191,6 @@ class Batch(NamedTuple):
         """Tell whether any array at or under this path has the batch axis."""
         return any(f"{name}.".startswith(f"{part}.") for name in self.varying)
 
-    def own_designs(self, holds: bool) -> bool:
-        """Tell whether the members differ in X, or in which of its columns are held at zero."""
-        return self.varies("data.X") or (holds and self.varies("data.regularizer.weights"))
-
     def marks(self, tree: Any, under: str = "") -> Any:
         """Mark the leaves that have the batch axis, in a task or its part at the path `under`."""
         prefix = under and f"{under}."

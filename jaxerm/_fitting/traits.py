@@ -13,6 +13,7 @@ from jaxerm._fitting.task import Batch, Task
 from jaxerm._runtime.chunks import split_marked
 from jaxerm._runtime.devices import is_sharded
 from jaxerm.regularizers._base import is_semismooth, terms_of
+from jaxerm.regularizers._penalties import NoPenalty
 from jaxerm.regularizers._terms import Terms
 from jaxerm.solvers import Newton, Solver, Spectral
 
@@ -55,6 +56,8 @@ class Traits(NamedTuple):
     """Whether there is no regularizer."""
     restrained: bool
     """Whether its numbers are known to leave no direction free."""
+    unpenalised: bool
+    """Whether at most a ball or bounds restrain θ. A study's `metric_weights` set this aside."""
     holds: bool
     """Whether infinite weights may hold features at zero."""
     spectral: bool
@@ -84,6 +87,17 @@ class Traits(NamedTuple):
     def planned(self) -> bool:
         """Whether the plan chooses the solvers, and ends with Newton's method."""
         return self.second_order and self.solver in (None, Newton, Spectral)
+
+    def own_designs(self, batch: Batch) -> bool:
+        """Tell whether the members of a batch must each prepare a design.
+
+        They must if they differ in X, or in which columns are held at zero. So must unpenalised
+        members that differ in their weights: they may have many minimisers, and a shared design
+        would let the rows of weight zero decide which is found.
+        """
+        holds_differ = self.holds and batch.varies("data.regularizer.weights")
+        rows_differ = self.unpenalised and batch.varies("data.weights")
+        return batch.varies("data.X") or holds_differ or rows_differ
 
     def widened(self) -> Self:
         return self._replace(itemsize=8, is_copy=True)
@@ -115,6 +129,7 @@ class Traits(NamedTuple):
             np.asarray(stop.tol) <= data.X.dtype.type(default_tol(loss.smooth, float64))
             and np.asarray(stop.max_steps) >= Newton.default_steps
         )
+        unpenalised = bool(terms.limits) or isinstance(data.regularizer, NoPenalty)
         is_large = batch is None and stored_entries(X) >= _ENTRIES_WORTH_SHARDING
         split_rows = is_large and task.machine.devices > 1 and (is_traced(X) or is_sharded(X))
         return cls(
@@ -142,6 +157,7 @@ class Traits(NamedTuple):
             uniform=all(number.ndim == 0 for number in varying),
             absent=has_terms and terms.l1 is None and terms.l2 is None and not terms.limits,
             restrained=not is_traced(free) and not np.any(free),
+            unpenalised=unpenalised and task.metric_weights is None,
             holds=data.holds,
             spectral=Spectral.takes(loss, regularizer),
             solver=None if task.solver is None else type(task.solver),

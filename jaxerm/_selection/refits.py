@@ -16,8 +16,6 @@ from jaxerm._fitting import (
     Call,
     Fit,
     FitOptions,
-    Task,
-    Traits,
     linear_scores,
     read_call,
     refuse_oversized_results,
@@ -33,13 +31,12 @@ from jaxerm.regularizers import Regularizer
 
 _MEMBER_VECTORS, _MOST_BYTES = 32, 2**30
 """A refit takes about this many vectors of n numbers, and a larger batch gains no time."""
-_DESIGN_COPIES = 4
 
 
-def members_at_once(call: Call, own_columns: int = 0) -> int:
+def members_at_once(call: Call) -> int:
     """Return how many refits with weights of their own to solve as one batch."""
     data = call.task.data
-    vectors = _MEMBER_VECTORS * (data.outputs or 1) + _DESIGN_COPIES * own_columns
+    vectors = _MEMBER_VECTORS * (data.outputs or 1)
     each = vectors * data.X.shape[0] * data.X.dtype.itemsize
     return max(min(call.task.memory, _MOST_BYTES) // each, 1)
 
@@ -47,13 +44,6 @@ def members_at_once(call: Call, own_columns: int = 0) -> int:
 def dense(X: Any) -> Any:
     """Make a sparse X dense, or refuse it if that is too large."""
     return to_exact_array(X, "X") if is_sparse(X) else X
-
-
-def _has_many_minimizers(task: Task) -> bool:
-    """Tell whether a dense X is so wide that many θ may fit the rows, with no penalty to choose."""
-    traits = Traits.of(task)
-    is_loose = traits.constrained or task.data.bounds is not None or not traits.restrained
-    return is_loose and not traits.sparse and traits.d + traits.intercept >= traits.n - 1
 
 
 def refits_without_each(call: Call) -> tuple[Fit, Array]:
@@ -65,22 +55,17 @@ def refits_without_each(call: Call) -> tuple[Fit, Array]:
         raise ValueError("Leaving a row out needs at least two rows of positive weight.")
     refuse_oversized_results(task, len(rows))
 
-    # Members on one X share a preconditioner, through which a row of weight zero can decide which
-    # of many minimisers is found. Each refit then gets an X of its own, with that row erased.
-    erases = _has_many_minimizers(task)
-
     def refit(chosen: Any) -> tuple[Fit, Array]:
-        where, is_own = namespace((chosen, data.weights, data.X)).where, chosen[:, None] == rows
-        own = {"weights": where(is_own, 0, data.row_weights())}
-        own |= {"X": where(is_own[..., None], 0, data.X)} if erases else {}
-        batch = Batch(len(chosen), frozenset(f"data.{name}" for name in own))
-        unrounded = {name: array for name, array in call.unrounded.items() if name not in own}
-        fits = solve(task.with_data(**own), batch, unrounded=unrounded)
+        weights = namespace((chosen, data.weights)).where(
+            chosen[:, None] == rows, 0, data.row_weights()
+        )
+        batch = Batch(len(chosen), frozenset({"data.weights"}))
+        unrounded = {name: array for name, array in call.unrounded.items() if name != "weights"}
+        fits = solve(task.with_data(weights=weights), batch, unrounded=unrounded)
         scores = linear_scores(bool(data.outputs), fits.theta, fits.intercept, data.X, data.offset)
         return fits, eagerly(lambda a, own: a[np.arange(len(own)), own], scores, chosen)
 
-    longest = members_at_once(call, erases * data.X.shape[1])
-    fits, scores = on_device(map_parts(refit, rows, longest, is_staged(task)))
+    fits, scores = on_device(map_parts(refit, rows, members_at_once(call), is_staged(task)))
     return call.described(fits), scores
 
 

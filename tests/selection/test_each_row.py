@@ -161,6 +161,19 @@ def test_a_row_left_out_has_no_say_among_many_minimisers(regularizer, options):
     assert_allclose(twice[0], 2 * once[0], rtol=1e-6)
 
 
+@pytest.mark.parametrize("regularizer", [None, je.L2Ball(30.0)], ids=["none", "l2"])
+def test_rows_of_weight_zero_have_no_say_among_many_minimisers(regularizer):
+    wide, labels = np.random.default_rng(2).normal(size=(30, 60)), Y[:30, 0] > 5
+    weights = np.arange(30) % 10 != np.arange(10)[:, None]
+    held_out = ~weights[0]
+    given, altered = (
+        je.fit_batch(rows, y, "squared_hinge", regularizer, weights=weights, intercept=True)
+        for rows, y in [(wide, labels), (wide * (1 + held_out[:, None]), labels ^ held_out)]
+    )
+    assert np.abs(given.scores(wide)[0, held_out]).mean() > 0.1
+    assert_allclose(altered.theta[0], given.theta[0], atol=1e-6)
+
+
 def test_kinks_and_step_functions_have_their_influence_from_refits():
     values = np.array([0.0, 1.0, 2.0, 4.0, 8.0])
     changes = je.influence(np.ones((5, 1)), values, je.losses.Pinball(0.3))[:, 0]

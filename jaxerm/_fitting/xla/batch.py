@@ -28,7 +28,7 @@ def run_batch(stage: Stage, batch: Batch, task: Task, last: Outcome | None) -> O
     """Run a stage on every member that the `last` one left open, or on all if it is the first."""
     spread = task.machine if batch.spread else None
     over = functools.partial(map_chunks, chunk=stage.chunk, spread=spread)
-    if batch.own_designs(task.data.holds):
+    if stage.own_designs:
         members, merge = batch.split(task)
         return over(Partial(functools.partial(_alone, stage), merge), (members, last))
 

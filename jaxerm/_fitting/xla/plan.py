@@ -61,6 +61,7 @@ class Stage(NamedTuple):
         linear_solver: What solves Newton's systems.
         chunk: How many members a device takes at a time.
         validates: Whether the program must check values that were traced.
+        own_designs: Whether each member prepares a design of its own.
         most_steps: A limit on its steps beside the caller's, if a later stage will need some.
         shares: Whether the solver prepares its work once for all members on a design.
         anchors: How many members of a path are solved first, to start the others from; or 0.
@@ -73,6 +74,7 @@ class Stage(NamedTuple):
     linear_solver: LinearSolver
     chunk: int
     validates: bool
+    own_designs: bool
     most_steps: int | None = None
     shares: bool = False
     anchors: int = 0
@@ -108,12 +110,16 @@ def plan(traits: Traits, batch: Batch | None, machine: Machine) -> Plan:
     return Plan((first, last), 0 if is_needed else 1)
 
 
+def _own_designs(traits: Traits, batch: Batch | None) -> bool:
+    return batch is not None and traits.own_designs(batch)
+
+
 def _sharers(traits: Traits, batch: Batch | None) -> int:
-    return 1 if batch is None or batch.own_designs(traits.holds) else batch.size
+    return 1 if batch is None or traits.own_designs(batch) else batch.size
 
 
 def _layout(traits: Traits, batch: Batch | None, machine: Machine) -> tuple[Form, LinearSolver]:
-    sharers, own_designs = _sharers(traits, batch), batch and batch.own_designs(traits.holds)
+    sharers, own_designs = _sharers(traits, batch), _own_designs(traits, batch)
     # An accelerator calls a QR for each design, which pays only where θ must be the shortest.
     reduces = traits.planned and (machine.batched_qr or not own_designs or traits.absent)
     if traits.restrained and not (traits.warm or traits.solver) and sharers == 1:
@@ -132,7 +138,7 @@ def _layout(traits: Traits, batch: Batch | None, machine: Machine) -> tuple[Form
 def _chunk(traits: Traits, batch: Batch | None, form: Form, member: int, least: int = 1) -> int:
     """Return how many members to take at once, if each works in so many bytes beside its design."""
     design = layout.prepared_bytes(traits, form)
-    if batch is None or batch.own_designs(traits.holds):
+    if batch is None or traits.own_designs(batch):
         room, member = traits.memory, member + design + traits.itemsize * traits.entries
     else:
         room = traits.memory - design
@@ -145,8 +151,9 @@ def _first_stage(traits: Traits, batch: Batch | None, machine: Machine) -> Stage
     machine.budget(traits.memory, layout.prepared_bytes(traits, form) + member, _ADVICE)
     sharers = _sharers(traits, batch)
     solver = choose_first_solver(traits, form, linear_solver, sharers)
+    chunk = _chunk(traits, batch, form, member)
     stage = Stage(
-        solver, form, linear_solver, _chunk(traits, batch, form, member), not traits.checked
+        solver, form, linear_solver, chunk, not traits.checked, _own_designs(traits, batch)
     )
     if solver is not None and traits.planned:
         is_brief = isinstance(solver, Newton | Spectral)
@@ -191,7 +198,9 @@ def _last_stage(traits: Traits, batch: Batch | None, machine: Machine) -> Stage:
         room = _LAST_STAGE_BYTES if machine.cache is None else _LAST_STAGE_BYTES_ON_CPU
         chunk = min(chunk, max(room // member, 1))
     solver, checks = last_solver(traits, linear_solver), choose_checks(traits, form, linear_solver)
-    stage = Stage(solver, form, linear_solver, chunk, not traits.checked)
+    stage = Stage(
+        solver, form, linear_solver, chunk, not traits.checked, _own_designs(traits, batch)
+    )
     return stage._replace(widened=traits.is_copy, checks=checks)
 
 
@@ -219,7 +228,7 @@ def choose_checks(traits: Traits, form: Form, linear_solver: LinearSolver) -> Ch
 
 def sweeps_at_once(traits: Traits, batch: Batch, machine: Machine) -> int:
     """Return how many reweightings of a sweep to fit as one batch, so as to fill the device."""
-    if machine.cache is not None:
+    if machine.cache is not None or traits.unpenalised:  # The sweeps could then share no design.
         return 1
     affordable = traits.memory // (2 * batch.size * layout.product_bytes(traits))
     return max(min(math.ceil(_BUSY_SCORES / (batch.size * traits.n)), affordable), 1)

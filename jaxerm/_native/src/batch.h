@@ -31,7 +31,7 @@ class Batch {
   explicit Batch(const Call& call) : call_(call), layout_(choose_layout()) {
     width_ = layout_ == Layout::kOneMember ? 1 : kLanes;
     const LossKind loss = call.settings().loss;
-    Index run = layout_ == Layout::kSharedDesign ? call.sharing({kX}) : call.members();
+    Index run = layout_ == Layout::kSharedDesign ? sharers() : call.members();
     Index length = width_;
     const Index path = call.sharing({kX, kY, kWeights, kOffset, kLossParameter});
     if (layout_ != Layout::kOwnDesigns && path > width_ && loss < LossKind::kHinge &&
@@ -111,11 +111,20 @@ class Batch {
     return static_cast<Index>(sizeof(Lanes)) * (rows * (vectors + own) + 4 * side * side);
   }
 
+  // Returns how many consecutive members may share the work on X. Such members pool their Hessians.
+  // Without a penalty there may be many minimisers, and the rows that a member gives no weight
+  // would then decide which one it gets.
+  [[nodiscard]] Index sharers() const {
+    const bool has_penalty = call_.has(kL1) || call_.has(kL2);
+    const bool is_smooth = call_.settings().loss < LossKind::kHinge;
+    return is_smooth && !has_penalty ? call_.sharing({kX, kWeights}) : call_.sharing({kX});
+  }
+
   [[nodiscard]] Layout choose_layout() const {
     const auto serves = [&](Layout layout, Index members) {
       return 8 * members > 3 * kLanes && members > 1 && bytes(layout) <= call_.settings().memory;
     };
-    if (serves(Layout::kSharedDesign, call_.sharing({kX}))) return Layout::kSharedDesign;
+    if (serves(Layout::kSharedDesign, sharers())) return Layout::kSharedDesign;
     const bool is_small =
         call_.rows() * call_.features() <= kLargestOwnDesign && unknowns() <= kMostOwnUnknowns;
     return is_small && serves(Layout::kOwnDesigns, call_.members()) ? Layout::kOwnDesigns
