@@ -48,6 +48,8 @@ class Dense(Design):
         return jnp.sum(self.stored * x, 1) if self._sums_in_runs else self.matvec(x)
 
     def rmatvec(self, values: Array) -> Array:
+        if self.summation is Summation.BY_PLATFORM:
+            return self._by_platform(Dense.rmatvec, values)
         if self.summation is Summation.TREE:
             return self._rmatvec_by_tree(values)
         if not self._sums_in_runs:
@@ -57,6 +59,8 @@ class Dense(Design):
         return jnp.sum(self.stored * fusion_barrier(values)[:, None], 0)
 
     def rmatmat(self, values: Array) -> Array:
+        if self.summation is Summation.BY_PLATFORM:
+            return self._by_platform(Dense.rmatmat, values)
         if self.summation is not Summation.PRODUCT:
             return super().rmatmat(values)
         return matmul(values, self._matrix)  # Under `vmap`, XLA would copy the values transposed.
@@ -113,6 +117,12 @@ class Dense(Design):
     def _sums_in_runs(self) -> bool:
         """Tell whether to scale all the rows and add them up, which XLA does in short runs."""
         return self.summation is Summation.RUNS
+
+    def _by_platform(self, product: Callable[[Self, Array], Array], values: Array) -> Array:
+        return lax.platform_dependent(
+            cpu=lambda: product(self.replace(summation=Summation.TREE), values),
+            default=lambda: product(self.replace(summation=Summation.PRODUCT), values),
+        )
 
     def _rmatvec_by_tree(self, values: Array) -> Array:
         axis = self._row_axis

@@ -12,6 +12,7 @@ class Summation(enum.Enum):
     PRODUCT = "a matrix-vector product"
     RUNS = "short runs"
     TREE = "a tree"
+    BY_PLATFORM = "a matrix-vector product, or by a tree if the program is compiled for a CPU"
 
 
 class Form(NamedTuple):

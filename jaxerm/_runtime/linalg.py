@@ -19,7 +19,7 @@ from jaxerm._core.arithmetic import epsilon, matmul
 from jaxerm._core.control import any_member, loop
 from jaxerm._core.namespace import numpy_version
 from jaxerm._runtime.chunks import map_marked, with_chunked_vmap
-from jaxerm._runtime.machine import Machine, machine_of
+from jaxerm._runtime.machine import CPU, Machine, machine_of
 
 _KEPT_WORK = 199_999
 """The most operations, by its own count, that jaxlib does on the calling thread."""
@@ -30,7 +30,7 @@ def _guarded(
     function: Callable[..., Any], machine: Machine | None, work: float = math.inf
 ) -> Callable[..., Any]:
     """Guard a function of a matrix and any right sides. By default, take one matrix at a time."""
-    if not (machine or machine_of()).lapack_deadlock:
+    if not CPU.lapack_deadlock:
         return function
     chunk = max(int(_KEPT_WORK / max(work, 1)), 1)
 
@@ -42,7 +42,13 @@ def _guarded(
             return jax.vmap(function, [0 if mark else None for mark in marks])(*arguments)
         return map_marked(one, arguments, marks, chunk)
 
-    return lambda *arguments: with_chunked_vmap(one, chunk, many)(arguments)
+    def in_pieces(*arguments: Array) -> Any:
+        return with_chunked_vmap(one, chunk, many)(arguments)
+
+    if (machine or machine_of()).platform == "cpu":
+        return in_pieces
+    # Under `jit`, arrays on the CPU of a host with a GPU look like the GPU's.
+    return functools.partial(lax.platform_dependent, cpu=in_pieces, default=function)
 
 
 def _or_nan(function: Callable[[Any], Any]) -> Callable[[Any], Any]:

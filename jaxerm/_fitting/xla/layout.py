@@ -60,13 +60,16 @@ def choose_form(traits: Traits, machine: Machine, *, row_space: bool, few_produc
     n, d, few_products = traits.n, traits.dense_columns, few_products and traits.outputs == 1
     block = max(traits.memory // (_BLOCKS * (d + 1) * traits.itemsize), 1)
     block = min(block, n // _BLOCKS if traits.split_rows else n) or 1
-    drifts = machine.sequential_sums and n > LONG_SUM and traits.itemsize == 4
+    is_long_sum = n > LONG_SUM and traits.itemsize == 4
+    drifts = machine.sequential_sums and is_long_sum
     is_long = few_products and d > _FEW_COLUMNS and n * d > _FEW_ENTRIES
     row_major = not machine.sequential_sums or block < n or is_long
     if machine.sequential_sums and row_major and block == n:
         summation = Summation.RUNS
+    elif is_long_sum:  # Under `jit`, arrays on the CPU of a host with a GPU look like the GPU's.
+        summation = Summation.TREE if drifts else Summation.BY_PLATFORM
     else:
-        summation = Summation.TREE if drifts else Summation.PRODUCT
+        summation = Summation.PRODUCT
     # A penalty makes the minimiser unique, so there the last digits of X are data like any others.
     is_free = traits.absent or (traits.checked and not traits.restrained)
     is_coarse = traits.itemsize == 4 or (is_free and traits.given_itemsize == 4)

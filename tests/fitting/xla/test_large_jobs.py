@@ -13,7 +13,7 @@ from oracles import Reference
 from sklearn.linear_model import Lasso
 
 import jaxerm as je
-from jaxerm._runtime.machine import CPU, assume, machine_of
+from jaxerm._runtime.machine import CPU, GPU, assume, machine_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.xla]
 
@@ -58,10 +58,16 @@ def test_an_optimiser_may_close_over_a_mapped_rate():
 
 
 @pytest.mark.skipif(not machine_of().lapack_deadlock, reason="This jaxlib cannot hang so.")
-@pytest.mark.parametrize("shape", [(500, 200, 20), (500, 200, 80), (500, 30, 90)])
-def test_no_batch_of_matrices_is_large_enough_for_the_thread_pool(shape):
+@pytest.mark.parametrize(
+    ("shape", "planned_for"),
+    [((500, 200, 20), CPU), ((500, 200, 80), CPU), ((500, 30, 90), CPU), ((500, 200, 20), GPU)],
+)
+def test_no_batch_of_matrices_is_large_enough_for_the_thread_pool(shape, planned_for):
     fits = jax.jit(lambda X, y, lam: je.fit_batch(X, y, "logistic", je.L2Penalty(lam)))
-    text = fits.lower(*(jax.ShapeDtypeStruct(s, "f4") for s in (shape, shape[:2], ()))).as_text()
+    with assume(planned_for):
+        text = fits.lower(
+            *(jax.ShapeDtypeStruct(s, "f4") for s in (shape, shape[:2], ()))
+        ).as_text()
     assert {"potrf", "trsm", "syevd"} <= small_lapack_calls(text)
 
 
@@ -131,6 +137,14 @@ def test_sums_over_the_rows_of_a_large_design_do_not_drift(repeated, regularizer
     exact = Reference(X, y, "logistic", regularizer).theta
     fit = je.fit(many_X, many_y, "logistic", regularizer).check()
     assert_allclose(fit.theta, exact, atol=1e-4)  # Newton's last step alone leaves 3e-5.
+
+
+def test_nor_do_they_in_a_program_that_was_planned_for_a_gpu(repeated):
+    X, y, many_X, many_y = repeated
+    exact = Reference(X, y, "logistic", penalty := je.L2Penalty(1e-4)).theta
+    with assume(GPU):
+        fit = jax.jit(lambda X, y: je.fit(X, y, "logistic", penalty, float64=False))(many_X, many_y)
+    assert_allclose(fit.check().theta, exact, atol=1e-4)
 
 
 def test_the_method_of_multipliers_proves_its_gap_wherever_it_is_stopped(repeated):
