@@ -92,7 +92,7 @@ def test_float32_slopes_are_those_of_float64_on_many_atoms():
 def test_ridge_regression_has_its_closed_form():
     truth, lam = np.array([1, -1, 0.5]), 0.3
     found = je.predict_excess_risk(
-        GaussianRegression(truth, COVARIANCE, 2.0), "square", je.L2Penalty(lam), [1, 10**6]
+        GaussianRegression(truth, COVARIANCE, 2.0), "square", je.L2Penalty(lam), [100, 10**6]
     )
     Q = np.linalg.inv(COVARIANCE + lam * np.eye(3))
     error = Q @ COVARIANCE @ truth - truth
