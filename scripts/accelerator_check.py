@@ -238,8 +238,11 @@ def against_torch(ours: dict[str, tuple[je.Fit, float]]) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--no-timing", action="store_true", help="run the checks alone")
+    parser.add_argument(
+        "--engine", choices=["xla", "native"], default="xla", help="native checks a CPU's kernels"
+    )
     options = parser.parse_args()
-    os.environ["JAXERM_ENGINE"] = "xla"  # Check an accelerator's engine, even on a CPU.
+    os.environ["JAXERM_ENGINE"] = options.engine
     print(f"JAX {jax.__version__} on {jax.device_count()} × {jax.devices()[0].device_kind}")
     failures = 0
     groups = products, smooth_fits, other_regularizers, double_precision, hinge_fits
