@@ -13,6 +13,7 @@ class Newton {
   // Starts from x, or from the origin where the loss or its slopes overflow at x.
   void start(const Vector& x, bool is_coarse) {
     x_ = x;
+    is_exposed_ = false;
     r_.retract(x_);
     const bool is_single =
         is_coarse && problem_.design().has_single_passes() && !problem_.loss().is_quadratic();
@@ -50,9 +51,8 @@ class Newton {
     double steps_left = 0;
     open &= is_finite(at_.loss) & (proposal.steps < stop.max_steps);
     while (any(open)) {
-      model.refresh(at_, steps_left,
-                    stop.is_coarse && problem_.design().has_single_grams() ? Precision::kSingle
-                                                                           : Precision::kDouble);
+      const bool is_single = stop.is_coarse && !is_exposed_ && problem_.design().has_single_grams();
+      model.refresh(at_, steps_left, is_single ? Precision::kSingle : Precision::kDouble);
       const Lanes before = objective();
       const Step step = search(model, open, stop, steps_left);
       const Lanes last_gap = std::exchange(gap, estimated_gap(effort));
@@ -97,7 +97,8 @@ class Newton {
   static constexpr double kSufficientDecrease = 1e-4;
   static constexpr double kFlatSlope = 1e-2;  // Of that at the start of a line search.
   static constexpr double kNarrowBracket = 1e-6;
-  static constexpr double kLongStep = 0x1p-10;  // A decrement of this share leaves more to do.
+  static constexpr double kLongStep = 0x1p-10;    // A decrement of this share leaves more to do.
+  static constexpr double kLeastForce = 0x1p-14;  // A thousand times single precision's errors.
   static constexpr Index kMostTrials = 64;
 
   struct Step {
@@ -162,6 +163,21 @@ class Newton {
     return shortfall(r_, x_, at_.loss, std::move(g), 0) + squares;
   }
 
+  // Whether a step may rest on sums with single precision's errors. Along a direction that no
+  // row sees, only the regularizer opposes them, and a slack ball or bounds would let θ run away.
+  // Free features are safe, since those that depend on others are held.
+  [[nodiscard]] bool resists_noise(Mask open) const {
+    const Design& design = problem_.design();
+    const Lanes force = r_.multiplier * (r_.ball == Ball::kL1 ? kOne : r_.radius);
+    Mask yields = kNone;
+    for (Index j = 0; j < design.features(); ++j) {
+      const Mask is_slack = force < kLeastForce * at_.slope_norm * design.norms()[j];
+      yields |=
+          r_.in_ball[j] > 0 ? is_slack : r_.costs_nothing(j) & ~r_.is_free(j) & ~r_.is_fixed[j];
+    }
+    return !any(open & yields);
+  }
+
   // Tries to update the evaluation after a step, for less than a pass in double precision. Either
   // the errors then stay small enough for the gap, or a later pass will clear them.
   bool follow(const Model& model, ConstSpan step, bool is_far, Lanes tol) {
@@ -187,10 +203,19 @@ class Newton {
     const Lanes tol = stop.tol / 2;
     const Lanes before = objective();
     const Lanes negligible = max(tol / 64, kZero + kEpsilon) * problem_.tolerance_scale(before);
-    model.expand(x_, at_.gradient);
-    const Vector target = r_.ball == Ball::kNone ? model.minimize(tol / 2, open)
-                                                 : minimize_in_ball(model, r_, x_, at_.gradient,
-                                                                    tol / 2, negligible, open);
+    const auto minimize = [&] {
+      model.expand(x_, at_.gradient);
+      if (r_.ball == Ball::kNone) return model.minimize(tol / 2, open);
+      return minimize_in_ball(model, r_, x_, at_.gradient, tol / 2, negligible, open);
+    };
+    Vector target = minimize();
+    const bool was_exposed = std::exchange(is_exposed_, !resists_noise(open));
+    if (is_exposed_ && !was_exposed && stop.is_coarse) {
+      at_ = problem_.evaluate(x_, true);
+      model.forget();
+      model.refresh(at_, steps_left, Precision::kDouble);
+      target = minimize();
+    }
     const Vector origin = x_;
     Vector direction = target;
     add_multiple(-kOne, origin, direction);
@@ -214,7 +239,8 @@ class Newton {
       return (length > 0) & ~(objective() <= ceiling - wanted);
     };
     Lanes length = indicator(open & is_finite(decrement));
-    if (const Mask overshot = move(length, kGoodDecrease, stop.is_coarse); any(overshot)) {
+    if (const Mask overshot = move(length, kGoodDecrease, stop.is_coarse && !is_exposed_);
+        any(overshot)) {
       if (!problem_.is_latest(at_)) problem_.evaluate(x_, false);
       keep_inputs_at(origin);
       length = overshot ? best_length(origin, direction, decrement, overshot) : length;
@@ -296,6 +322,7 @@ class Newton {
   Penalty& r_;
   Vector x_;
   Evaluation at_{};
+  bool is_exposed_ = false;  // Whether the latest step failed `resists_noise`.
 };
 
 }  // namespace jaxerm
