@@ -684,3 +684,26 @@ def test_an_interrupt_stops_a_batch_that_would_take_hours(request):
     threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
         run_ridge(10**6, 10**6, offset=offsets)
+
+
+@pytest.mark.parametrize("loss", ["square", "poisson"])
+@pytest.mark.parametrize(("n", "d", "levels"), [(30, 50, 0), (60, 120, 0), (2000, 30, 30)])
+def test_a_slack_ball_does_not_fill_with_rounding_errors(loss, n, d, levels):
+    """No row sees some directions of θ, and single precision's errors could push θ along them."""
+    random = np.random.default_rng(2)
+    X = np.c_[random.normal(size=(n, d)), random.integers(0, 30, (n, 1)) == np.arange(levels)]
+    X, y = X.astype("f4"), (1 + random.poisson(np.exp(random.normal(size=n) + 2))).astype("f4")
+    shortest = je.fit(X, y, loss, intercept=levels > 0).check().theta
+    length = np.linalg.norm(shortest)
+    balls = je.L2Ball(np.float32(length * np.geomspace(0.3, 30, 16)))
+    fits = je.sweep(X, y, loss, balls, intercept=levels > 0).check()
+    assert np.linalg.norm(fits.theta[5:] - shortest[None], axis=1).max() < 0.01 * length
+
+
+def test_a_squared_hinge_that_can_vanish_in_a_slack_ball_does():
+    random = np.random.default_rng(0)
+    X, y = random.normal(size=(100, 30, 60)), random.normal(size=(100, 30)) > 0
+    fits = [
+        je.fit(*one, "squared_hinge", je.L2Ball(30.0)).check() for one in zip(X, y, strict=True)
+    ]
+    assert max(float(fit.objective) for fit in fits) < 1e-25

@@ -84,10 +84,13 @@ class Rounding {
       return *near;
     }
     Conclusion best = by_evaluation(open);
-    // Rounding may put margins just inside a kink. Widening them costs less.
-    for (Index units = 4; units <= kWidestStretch; units *= 8) {
-      open &= ~best.converged;
-      if (!any(open) || !problem_.loss().is_margin() || problem_.loss().kinks().empty()) break;
+    if (!problem_.loss().is_margin() || problem_.loss().has_no_minimum()) return best;
+    // Rounding may put margins just inside a kink, and Newton's steps may leave them just short of
+    // where a smooth loss is zero. Widening them costs less.
+    const double widest =
+        problem_.loss().kinks().empty() ? kWidestSmoothStretch : kWidestStretch * unit_;
+    for (Index units = 4; static_cast<double>(units) * unit_ <= widest; units *= 8) {
+      if (!any(open &= ~best.converged)) break;
       round(x, 1 + static_cast<double>(units) * unit_);
       const Conclusion wider = by_evaluation(open);
       best.take(open & (wider.converged | (wider.gap < best.gap / 2)), wider);
@@ -96,6 +99,7 @@ class Rounding {
   }
 
  private:
+  static constexpr double kWidestSmoothStretch = 0x1p-12;
   static constexpr double kLostPenalty = 4 * kEpsilon;  // Of the baseline.
   // A row fits exactly if errors of so many units in the terms of its score explain its loss.
   static constexpr double kNoiseUnits = 32;
