@@ -130,7 +130,8 @@ def _train(evidence: Evidence, steps: int) -> tuple[Array, _Spectrum]:
     # From the posterior of `pac_bayes` it cannot do worse. From a vague one it often does better.
     unit, around = matmul(evidence.normalized().theta, axes), isotropic_terms(evidence)
     lengths, spreads = (jnp.append(around[name], 1)[:, None] for name in ("mu", "sigma"))
-    starts = lengths * unit[None], jnp.log(spreads) + 0 * unit[None]
+    is_used = 1 - jnp.square(axes[-1]) * (evidence.constant == 0)  # The intercept may not be.
+    starts = lengths * unit[None], jnp.log(spreads) * is_used[None]
     values, points = jax.vmap(descend)(starts)
     sharpness, logs = (part[jnp.nanargmin(values)] for part in points)
     centre = matmul(axes, jnp.exp(logs) * sharpness).at[-1].multiply(evidence.constant)
