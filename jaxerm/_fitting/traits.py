@@ -57,7 +57,7 @@ class Traits(NamedTuple):
     restrained: bool
     """Whether its numbers are known to leave no direction free."""
     unpenalised: bool
-    """Whether at most a ball or bounds restrain θ. A study's `metric_weights` set this aside."""
+    """Whether some feature is known to have no penalty. `metric_weights` set this aside."""
     holds: bool
     """Whether infinite weights may hold features at zero."""
     spectral: bool
@@ -130,6 +130,7 @@ class Traits(NamedTuple):
             and np.asarray(stop.max_steps) >= Newton.default_steps
         )
         unpenalised = bool(terms.limits) or isinstance(data.regularizer, NoPenalty)
+        unpenalised |= known and not is_traced(free) and bool(np.any(free))
         is_large = batch is None and stored_entries(X) >= _ENTRIES_WORTH_SHARDING
         split_rows = is_large and task.machine.devices > 1 and (is_traced(X) or is_sharded(X))
         return cls(

@@ -161,7 +161,9 @@ def test_a_row_left_out_has_no_say_among_many_minimisers(regularizer, options):
     assert_allclose(twice[0], 2 * once[0], rtol=1e-6)
 
 
-@pytest.mark.parametrize("regularizer", [None, je.L2Ball(30.0)], ids=["none", "l2"])
+@pytest.mark.parametrize(
+    "regularizer", [None, je.L2Ball(30.0), je.L2Penalty(0.0)], ids=["none", "ball", "zero"]
+)
 def test_rows_of_weight_zero_have_no_say_among_many_minimisers(regularizer):
     wide, labels = np.random.default_rng(2).normal(size=(30, 60)), Y[:30, 0] > 5
     weights = np.arange(30) % 10 != np.arange(10)[:, None]
@@ -172,6 +174,25 @@ def test_rows_of_weight_zero_have_no_say_among_many_minimisers(regularizer):
     )
     assert np.abs(given.scores(wide)[0, held_out]).mean() > 0.1
     assert_allclose(altered.theta[0], given.theta[0], atol=1e-6)
+
+
+def test_a_label_left_out_has_no_say_within_bounds():
+    wide, labels = np.random.default_rng(0).normal(size=(30, 40)), Y[:30, 0] > 5
+    given, flipped = (
+        je.leave_one_out_scores(wide, y, "squared_hinge", exact=True, intercept=True, lower=0.0)
+        for y in (labels, labels ^ (np.arange(30) == 14))
+    )
+    assert_allclose(flipped[14], given[14], rtol=1e-6)
+
+
+def test_refits_are_the_shortest_in_the_features_without_a_penalty():
+    """The free columns alone can fit every row, so the penalised ones stay at zero."""
+    wide, y = np.random.default_rng(0).normal(size=(12, 60)), Y[:12, 0] - 5
+    penalty = je.L2Penalty(0.1, weights=np.arange(60) < 30)
+    free = wide[:, 30:]
+    wanted = [free[i] @ np.linalg.pinv(np.delete(free, i, 0)) @ np.delete(y, i) for i in range(12)]
+    found = je.leave_one_out_scores(wide, y, "square", penalty, exact=True)
+    assert_allclose(found, wanted, atol=1e-6)
 
 
 def test_kinks_and_step_functions_have_their_influence_from_refits():

@@ -29,6 +29,7 @@ def shortest(problem: Problem, stop: Stop, start: Incumbent) -> Incumbent:
     def shorten(best: Incumbent) -> Incumbent:
         theta = problem.theta(best.x)
         ridge = problem.model.curvature(theta, 0 * problem.model.multipliers(theta))
+        ridge *= _loose(problem)
         lengths = problem.pad(jnp.sqrt(divide(ridge, ridge.max(), 1)))
         step = _nearest_in_span(problem, basis, lengths, best.x)
         moves = problem.linearized(problem.weights).input_step(step)

@@ -31,7 +31,7 @@ class Batch {
   explicit Batch(const Call& call) : call_(call), layout_(choose_layout()) {
     width_ = layout_ == Layout::kOneMember ? 1 : kLanes;
     const LossKind loss = call.settings().loss;
-    Index run = layout_ == Layout::kSharedDesign ? sharers() : call.members();
+    Index run = layout_ == Layout::kSharedDesign ? call.sharing({kX}) : call.members();
     Index length = width_;
     const Index path = call.sharing({kX, kY, kWeights, kOffset, kLossParameter});
     if (layout_ != Layout::kOwnDesigns && path > width_ && loss < LossKind::kHinge &&
@@ -111,20 +111,29 @@ class Batch {
     return static_cast<Index>(sizeof(Lanes)) * (rows * (vectors + own) + 4 * side * side);
   }
 
-  // Returns how many consecutive members may share the work on X. Such members pool their Hessians.
-  // Without a penalty there may be many minimisers, and the rows that a member gives no weight
-  // would then decide which one it gets.
-  [[nodiscard]] Index sharers() const {
-    const bool has_penalty = call_.has(kL1) || call_.has(kL2);
-    const bool is_smooth = call_.settings().loss < LossKind::kHinge;
-    return is_smooth && !has_penalty ? call_.sharing({kX, kWeights}) : call_.sharing({kX});
+  // Whether members with different weights must be solved one by one. Where a feature has no
+  // penalty there may be many minimisers. The lanes of a group pool their Hessians and share their
+  // decisions, so the rows that a member gives no weight would decide which one it gets.
+  [[nodiscard]] bool must_be_apart() const {
+    if (call_.sharing({kX}) == call_.sharing({kX, kWeights})) return false;
+    if (call_.settings().loss >= LossKind::kHinge) return false;
+    for (Index member = 0; member < call_.members(); ++member) {
+      const Table l1 = call_.table(kL1, member);
+      const Table l2 = call_.table(kL2, member);
+      const Table factors = call_.table(kFactors, member, 1);
+      for (Index j = 0; j < call_.features(); ++j) {
+        if ((l1(0, j) + l2(0, j)) * factors(0, j) == 0) return true;
+      }
+    }
+    return false;
   }
 
   [[nodiscard]] Layout choose_layout() const {
     const auto serves = [&](Layout layout, Index members) {
       return 8 * members > 3 * kLanes && members > 1 && bytes(layout) <= call_.settings().memory;
     };
-    if (serves(Layout::kSharedDesign, sharers())) return Layout::kSharedDesign;
+    if (must_be_apart()) return Layout::kOneMember;
+    if (serves(Layout::kSharedDesign, call_.sharing({kX}))) return Layout::kSharedDesign;
     const bool is_small =
         call_.rows() * call_.features() <= kLargestOwnDesign && unknowns() <= kMostOwnUnknowns;
     return is_small && serves(Layout::kOwnDesigns, call_.members()) ? Layout::kOwnDesigns
