@@ -128,7 +128,7 @@ def test_an_accelerator_takes_everything_at_once():
     assert cpu.chunk < 4 and gpu.chunk >= 256
     assert [stage.anchors for stage in first_stages((10_000, 100), "logistic", RIDGES)] == [32, 256]
     summations = [stage.form.summation for stage in first_stages((10**5, 10), "logistic", RIDGE)]
-    assert summations == [Summation.TREE, Summation.PRODUCT]
+    assert summations == [Summation.TREE, Summation.BY_PLATFORM]
 
 
 def test_a_derivative_repeats_the_descent_only_if_the_fit_may_have_stopped_short():
