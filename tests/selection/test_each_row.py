@@ -195,6 +195,16 @@ def test_refits_are_the_shortest_in_the_features_without_a_penalty():
     assert_allclose(found, wanted, atol=1e-6)
 
 
+def test_so_are_they_when_a_traced_strength_turns_out_to_be_zero():
+    wide, y = np.random.default_rng(0).normal(size=(12, 40)), Y[:12, 0] - 5
+    wanted = [np.linalg.pinv(np.delete(wide, i, 0)) @ np.delete(y, i) for i in range(12)]
+
+    def refits(lam):
+        return je.fit_batch(wide, y, "square", je.L2Penalty(lam), weights=1 - np.eye(12)).theta
+
+    assert_allclose(jax.jit(refits)(0.0), wanted, atol=1e-6)
+
+
 def test_kinks_and_step_functions_have_their_influence_from_refits():
     values = np.array([0.0, 1.0, 2.0, 4.0, 8.0])
     changes = je.influence(np.ones((5, 1)), values, je.losses.Pinball(0.3))[:, 0]

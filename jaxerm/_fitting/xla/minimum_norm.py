@@ -25,13 +25,16 @@ def may_be_loose(problem: Problem) -> Array:
 def shortest(problem: Problem, stop: Stop, start: Incumbent) -> Incumbent:
     """Move to the shortest point with the same scores, which no gap can tell from the others."""
     basis = null_space(problem, problem.weights, problem.pad(_loose(problem), True))
+    # A metric shared with other members may have moved a feature that is zero in all of these rows.
+    is_empty = problem.pad(problem.model.loose(problem.theta(problem.scale)), False)
+    is_empty &= problem.scale == 0
 
     def shorten(best: Incumbent) -> Incumbent:
         theta = problem.theta(best.x)
         ridge = problem.model.curvature(theta, 0 * problem.model.multipliers(theta))
         ridge *= _loose(problem)
         lengths = problem.pad(jnp.sqrt(divide(ridge, ridge.max(), 1)))
-        step = _nearest_in_span(problem, basis, lengths, best.x)
+        step = jnp.where(is_empty, best.x, _nearest_in_span(problem, basis, lengths, best.x))
         moves = problem.linearized(problem.weights).input_step(step)
         seen = jnp.sqrt(problem.mean(jnp.square(moves)))
         unseen = seen <= _UNSEEN_UNITS * problem.eps * norm(problem.scale * best.x)
@@ -40,7 +43,7 @@ def shortest(problem: Problem, stop: Stop, start: Incumbent) -> Incumbent:
         harmless |= stop.met(problem, shorter)
         return select(unseen & harmless, shorter, best)
 
-    return only_if(basis.any(), shorten, start)
+    return only_if(basis.any() | jnp.any(is_empty & (start.x != 0)), shorten, start)
 
 
 def _loose(problem: Problem) -> Array:
