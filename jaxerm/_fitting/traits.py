@@ -57,7 +57,7 @@ class Traits(NamedTuple):
     restrained: bool
     """Whether its numbers are known to leave no direction free."""
     unpenalised: bool
-    """Whether some feature is known to have no penalty. `metric_weights` set this aside."""
+    """Whether some feature is known to have no penalty. False in a study: it holds no row out."""
     holds: bool
     """Whether infinite weights may hold features at zero."""
     spectral: bool

@@ -36,8 +36,7 @@ _MEMBER_VECTORS, _MOST_BYTES = 32, 2**30
 def members_at_once(call: Call) -> int:
     """Return how many refits with weights of their own to solve as one batch."""
     data = call.task.data
-    vectors = _MEMBER_VECTORS * (data.outputs or 1)
-    each = vectors * data.X.shape[0] * data.X.dtype.itemsize
+    each = _MEMBER_VECTORS * data.X.shape[0] * (data.outputs or 1) * data.X.dtype.itemsize
     return max(min(call.task.memory, _MOST_BYTES) // each, 1)
 
 
@@ -60,8 +59,7 @@ def refits_without_each(call: Call) -> tuple[Fit, Array]:
             chosen[:, None] == rows, 0, data.row_weights()
         )
         batch = Batch(len(chosen), frozenset({"data.weights"}))
-        unrounded = {name: array for name, array in call.unrounded.items() if name != "weights"}
-        fits = solve(task.with_data(weights=weights), batch, unrounded=unrounded)
+        fits = solve(task.with_data(weights=weights), batch, unrounded=call.unrounded)
         scores = linear_scores(bool(data.outputs), fits.theta, fits.intercept, data.X, data.offset)
         return fits, eagerly(lambda a, own: a[np.arange(len(own)), own], scores, chosen)
 
