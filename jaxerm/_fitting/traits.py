@@ -57,7 +57,9 @@ class Traits(NamedTuple):
     restrained: bool
     """Whether its numbers are known to leave no direction free."""
     unpenalised: bool
-    """Whether some feature is known to have no penalty. False in a study: it holds no row out."""
+    """Whether some feature is known to have no penalty. A ball is none, since it may be slack."""
+    holds_out: bool
+    """See `Batch.holds_out`."""
     holds: bool
     """Whether infinite weights may hold features at zero."""
     spectral: bool
@@ -96,8 +98,7 @@ class Traits(NamedTuple):
         would let the rows of weight zero decide which is found.
         """
         holds_differ = self.holds and batch.varies("data.regularizer.weights")
-        rows_differ = self.unpenalised and batch.varies("data.weights")
-        return batch.varies("data.X") or holds_differ or rows_differ
+        return batch.varies("data.X") or holds_differ or (self.unpenalised and self.holds_out)
 
     def widened(self) -> Self:
         return self._replace(itemsize=8, is_copy=True)
@@ -158,7 +159,8 @@ class Traits(NamedTuple):
             uniform=all(number.ndim == 0 for number in varying),
             absent=has_terms and terms.l1 is None and terms.l2 is None and not terms.limits,
             restrained=not is_traced(free) and not np.any(free),
-            unpenalised=unpenalised and task.metric_weights is None,
+            unpenalised=unpenalised,
+            holds_out=batch is not None and batch.holds_out(task),
             holds=data.holds,
             spectral=Spectral.takes(loss, regularizer),
             solver=None if task.solver is None else type(task.solver),

@@ -176,6 +176,23 @@ def test_rows_of_weight_zero_have_no_say_among_many_minimisers(regularizer):
     assert_allclose(altered.theta[0], given.theta[0], atol=1e-6)
 
 
+@pytest.mark.parametrize("traced", [False, True])
+def test_nor_have_their_features_on_separable_tall_data(traced):
+    tall, fold = np.random.default_rng(0).normal(size=(40, 20)), np.arange(40) % 5
+
+    def separators(rows, lam):
+        penalty, weights = je.L2Penalty(lam), fold != np.arange(5)[:, None]
+        labels = tall[:, 0] > 0
+        return je.fit_batch(rows, labels, "squared_hinge", penalty, weights=weights, intercept=True)
+
+    separators = jax.jit(separators) if traced else separators
+    given = separators(tall, 0.0)
+    assert given.converged.all()
+    for k in range(5):
+        altered = separators(np.where(fold[:, None] == k, 5 * tall + 3, tall), 0.0)
+        assert_allclose(altered.theta[k], given.theta[k], atol=1e-6)
+
+
 def test_a_label_left_out_has_no_say_within_bounds():
     wide, labels = np.random.default_rng(0).normal(size=(30, 40)), Y[:30, 0] > 5
     given, flipped = (

@@ -4,6 +4,7 @@ import functools
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
 
@@ -53,10 +54,17 @@ def run_batch(stage: Stage, batch: Batch, task: Task, last: Outcome | None) -> O
         one = Partial(functools.partial(_on_shared_design, stage), shared, solver, stop)
         return over(one, (members, last, guesses))
 
-    if not stage.anchors:
-        return run(share(weights), members, None, None)
-    assert shared.problem is not None
-    return along_path(run, share, shared.problem, members[0], stage.anchors, task.stop)
+    if stage.anchors:
+        assert shared.problem is not None
+        return along_path(run, share, shared.problem, members[0], stage.anchors, task.stop)
+    outcomes = run(share(weights), members, None, None)
+    if stage.checks is not None or not batch.holds_out(task):
+        return outcomes
+    # Where a traced strength is zero, held-out rows have helped to choose among the minimisers.
+    # Such a member starts again in the last stage, on a design of its own.
+    regularizer = batch.by_member_and_feature(task.data.regularizer)
+    is_free = jnp.atleast_2d(regularizer.unrestrained()).any(1)
+    return Outcome(outcomes.fit, outcomes.is_open | is_free, outcomes.is_near & ~is_free)
 
 
 def _alone(stage: Stage, merge: Partial, member: Any) -> Outcome:

@@ -186,6 +186,8 @@ def _anchors(traits: Traits, batch: Batch, machine: Machine) -> int:
 
 
 def _last_stage(traits: Traits, batch: Batch | None, machine: Machine) -> Stage:
+    if traits.planned and not traits.restrained:  # A traced strength may turn out to be zero.
+        traits = traits._replace(unpenalised=True)
     if may_widen(traits, machine):
         wide = traits.widened()
         form, linear_solver = _layout(wide, batch, machine)
@@ -196,7 +198,8 @@ def _last_stage(traits: Traits, batch: Batch | None, machine: Machine) -> Stage:
     chunk = _chunk(traits, batch, form, member)
     if not traits.absent and traits.planned:
         room = _LAST_STAGE_BYTES if machine.cache is None else _LAST_STAGE_BYTES_ON_CPU
-        chunk = min(chunk, max(room // member, 1))
+        held = member + _own_designs(traits, batch) * traits.itemsize * traits.entries
+        chunk = min(chunk, max(room // held, 1))
     solver, checks = last_solver(traits, linear_solver), choose_checks(traits, form, linear_solver)
     stage = Stage(
         solver, form, linear_solver, chunk, not traits.checked, _own_designs(traits, batch)

@@ -48,8 +48,11 @@ class Design {
 
   void load(const Members& members) {
     const Tables X = call_.of(kX, members);
-    if (layout() != Layout::kOwnDesigns && X.each[0].data == X_.each[0].data) return;
+    const CentralRows central = central_rows(members);
+    const bool is_same = X.each[0].data == X_.each[0].data && central == central_;
+    if (layout() != Layout::kOwnDesigns && is_same) return;
     X_ = X;
+    central_ = central;
     for (Index j = 0; j < features() && has_intercept(); ++j) centre_[j] = ninther(j);
     if (layout() == Layout::kOwnDesigns) {
       if (!storage_) storage_ = std::make_unique<OwnStorage>(size_);
@@ -290,13 +293,38 @@ class Design {
     return std::move(totals[0]);
   }
 
+  // The nine rows of each lane from which the centre is taken.
+  using CentralRows = std::array<std::array<Index, 9>, kLanes>;
+
+  // Spaces the rows evenly. Where a member has the design to itself, they are rows that it counts,
+  // since the centre affects which of several minimisers is found.
+  [[nodiscard]] CentralRows central_rows(const Members& members) const {
+    const Tables weights = call_.of(kWeights, members, 1);
+    const Index n = call_.rows();
+    CentralRows rows{};
+    for (Index lane = 0; lane < kLanes && has_intercept(); ++lane) {
+      for (Index k = 0; k < 9; ++k) {
+        const Index first = (2 * k + 1) * n / 18;
+        Index i = first;
+        while (layout() != Layout::kSharedDesign && i < first + n &&
+               weights.each[lane](0, i % n) == 0) {
+          ++i;
+        }
+        rows[lane][k] = i % n;
+      }
+    }
+    return rows;
+  }
+
   // Tukey's median of three medians. A mean would let one huge entry round the others away.
   [[nodiscard]] Lanes ninther(Index j) const {
     const auto median = [](auto at) {
       return max(min(at(0), at(1)), min(max(at(0), at(1)), at(2)));
     };
     return median([&](Index a) {
-      return median([&](Index b) { return X_((2 * (3 * b + a) + 1) * call_.rows() / 18, j); });
+      return median([&](Index b) {
+        return by_lane([&](Index lane) { return X_.each[lane](central_[lane][3 * b + a], j); });
+      });
     });
   }
 
@@ -347,6 +375,7 @@ class Design {
   Dimensions size_;
   Index rows_, block_rows_;
   Tables X_{};
+  CentralRows central_{};
   std::unique_ptr<Storage> storage_;
   bool is_sparse_ = false, has_singles_ = false;
   Vector centre_, norms_;
