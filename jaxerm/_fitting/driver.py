@@ -130,6 +130,10 @@ def _by_xla(traits: Traits, batch: Batch | None, task: Task, unrounded: Unrounde
     frozen = jax.tree.map(_frozen, task)
     if not is_traced(task.data):
         return xla.solve(traits, batch, frozen, unrounded)
+    if is_staged(frozen):
+        # If a jitted function closes over X, XLA would evaluate its products while compiling.
+        task = task.with_data(X=lax.optimization_barrier(task.data.X))
+        frozen = jax.tree.map(_frozen, task)
     # The search for the exact solution keeps no history, and takes all targets as one problem.
     is_plain = task.history_length is None and not are_independent(task.data)
     if traits.planned and traits.exhaustive and is_plain and is_staged(frozen):
