@@ -31,6 +31,8 @@ class DerivativePlan(NamedTuple):
         reduced_solver: Its linear solver if it works in the row space, and otherwise None.
         accuracy: The descent goes on to a relative gap of ε to this power.
         refine: What then solves the KKT system.
+        solves_once: Whether a derivative needs no iterative refinement. That holds for a Cholesky
+            factor in float64 with no active set: its error is the one that `refine` estimates.
         checks: As for a `Stage`.
         completes: Whether it takes the place of the fit's last stage, and so gives the status.
         chunk: How many members to factorise at a time.
@@ -45,6 +47,7 @@ class DerivativePlan(NamedTuple):
     reduced_solver: LinearSolver | None
     accuracy: float
     refine: Callable[..., Refined]
+    solves_once: bool
     checks: plan.Checks
     completes: bool
     chunk: int
@@ -114,6 +117,7 @@ def _attempt(traits: Traits, machine: Machine, completes: bool) -> DerivativePla
         reduced,
         _KINKED_ACCURACY if kinked else _SMOOTH_ACCURACY,
         refine_smooth if linear_solver.exact and not has_barriers else refine_and_probe,
+        linear_solver.forms_gram and not has_barriers and traits.itemsize == 8,
         checks,
         completes,
         machine.chunk_length(min(layout.newton_bytes(traits, form, linear_solver), memory), memory),
