@@ -93,6 +93,7 @@ def _notes(stage: Stage, is_first: bool) -> list[str]:
     checks = stage.checks or Checks()
     notes = {
         "It runs in float64.": stage.widened,
+        "It runs in float32, to find a start for the next stage.": stage.narrowed,
         "Of several minimisers, it gives the shortest.": checks.shortens,
         "It looks for a direction along which the loss falls for ever.": checks.seeks_separation,
         "The dual point is projected on Xᵀs = 0 for features with little or no penalty.": (

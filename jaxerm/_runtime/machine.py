@@ -19,6 +19,8 @@ from jaxerm._core.arrays import format_bytes
 
 _ALLOCATOR_SHARE = {"gpu": 0.75}
 """The part of a device's memory that JAX's allocator reports as its limit."""
+_FAST_FLOAT64 = "6.0", "7.0", "8.0", "9.0", "10.0", "gfx9"
+"""How the compute capabilities of the P100, V100, A100, H100, B200 and AMD's Instinct begin."""
 _UNKNOWN_MEMORY = 2**33
 _CACHES_HELD = 32
 """Enough chunks to keep every thread busy."""
@@ -35,6 +37,7 @@ class Machine:
         memory: The bytes that each device has.
         devices: How many a batch is spread over.
         float64: Whether it can compute in float64.
+        slow_float64: Whether that takes some 32 to 64 times as long as float32.
         cache: Chunks of about this many bytes beat larger ones; None if wider is always better.
         threads: How many programs to run side by side; None for one on each core.
         sequential_sums: Whether a matrix-vector product adds in sequence, so that float32 drifts
@@ -49,6 +52,7 @@ class Machine:
     memory: int
     devices: int = 1
     float64: bool = True
+    slow_float64: bool = False
     cache: int | None = None
     threads: int | None = 1
     sequential_sums: bool = False
@@ -176,7 +180,11 @@ def _detect(platform: str) -> Machine:
     memory = int(limit / _ALLOCATOR_SHARE.get(platform, 1)) if limit else _UNKNOWN_MEMORY
     memory = _AGREED.get(platform, memory)
     profile = TPU if platform == "tpu" else GPU
-    return dataclasses.replace(profile, platform=platform, memory=memory, devices=devices)
+    capability = getattr(local[0], "compute_capability", None)
+    is_slow = capability is not None and not capability.startswith(_FAST_FLOAT64)
+    return dataclasses.replace(
+        profile, platform=platform, memory=memory, devices=devices, slow_float64=is_slow
+    )
 
 
 def _host_memory(root: Path = Path("/")) -> int:

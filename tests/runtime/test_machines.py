@@ -158,6 +158,16 @@ def test_the_budget_is_a_third_of_the_card(statistics, budget, monkeypatch):
     assert machine._detect.__wrapped__("gpu").budget(None) == budget
 
 
+@pytest.mark.parametrize(
+    ("capability", "is_slow"), [("9.0", False), ("gfx942", False), ("8.9", True), ("12.0", True)]
+)
+def test_a_consumer_card_is_known_by_its_compute_capability(capability, is_slow, monkeypatch):
+    card = types.SimpleNamespace(platform="gpu", memory_stats=dict, compute_capability=capability)
+    monkeypatch.setattr(jax, "local_devices", lambda backend: [card])
+    monkeypatch.setattr(jax, "device_count", lambda backend: 1)
+    assert machine._detect.__wrapped__("gpu").slow_float64 == is_slow
+
+
 def test_the_machine_is_where_the_arrays_are(monkeypatch):
     cpu = jax.devices("cpu")[0]
     committed, loose = jax.device_put(X, cpu), jax.device_put(X)

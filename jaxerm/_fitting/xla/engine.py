@@ -12,6 +12,7 @@ from jax import lax
 
 from jaxerm._core.checks import finite, is_staged, is_traced, require
 from jaxerm._core.control import vary_together, when_any
+from jaxerm._core.tolerances import default_tol
 from jaxerm._fitting.result import Fit
 from jaxerm._fitting.status import Status
 from jaxerm._fitting.task import Batch, Task, Unrounded
@@ -23,7 +24,7 @@ from jaxerm._fitting.xla.stages import Outcome, run_alone
 from jaxerm._runtime.chunks import map_marked, take, with_chunked_vmap
 from jaxerm._runtime.compilation import Program
 from jaxerm._runtime.devices import partitioned, placed_like
-from jaxerm._runtime.precision import with_float64
+from jaxerm._runtime.precision import cast_floats, with_float64
 
 _GROUP_GROWTH = 4
 """The last stage takes a power of this many members at a time, so that few sizes are compiled."""
@@ -85,7 +86,16 @@ def _run(stage: Stage, batch: Batch | None, task: Task, last: Outcome | None) ->
             run_alone(stage, task, last) if batch is None else run_batch(stage, batch, task, last)
         )
 
-    return with_float64(run, task, last) if stage.widened else run(task, last)
+    if not stage.narrowed:
+        return with_float64(run, task, last) if stage.widened else run(task, last)
+    tol = jnp.maximum(task.stop.tol, default_tol(task.data.loss.smooth, False))
+    rounded = cast_floats(task.replace(stop=task.stop._replace(tol=tol)), jnp.float32)
+    fit, _, is_near = cast_floats(run(rounded, None), jnp.float64)
+    # The gap and the status are those of the rounded data, and say nothing of the user's.
+    unproved = fit.replace(
+        gap=jnp.full_like(fit.gap, jnp.inf), status=jnp.full_like(fit.status, Status.STALLED)
+    )
+    return Outcome(unproved, jnp.ones_like(is_near), is_near)
 
 
 def _unsolved(batch: Batch | None, task: Task) -> Fit:
@@ -124,7 +134,7 @@ def _stage_by_stage(traits: Traits, batch: Batch | None, task: Task, unrounded: 
         is_exact = stage.widened and traits.rounded
         with jax.enable_x64(True) if is_exact else contextlib.nullcontext():
             own = unrounded if is_exact else task
-            if batch is None or outcomes is None:
+            if batch is None or outcomes is None or np.all(np.asarray(outcomes.is_open)):
                 outcomes = _one_stage(stage, batch, own, None, outcomes)
             else:
                 outcomes = placed_like(_on_open_members(stage, batch, own, outcomes), task.data.X)

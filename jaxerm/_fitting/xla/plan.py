@@ -1,7 +1,8 @@
 """The stages of a call, with their layouts and chunks. Planning is plain Python, and pure.
 
 A plan has a quick first stage in the caller's precision, and a thorough last stage for the members
-that the first leaves open. docs/architecture.md gives the reasons for each choice.
+that the first leaves open. Where float64 is slow, a stage in float32 may come before both.
+docs/architecture.md gives the reasons for each choice.
 """
 
 import math
@@ -32,6 +33,8 @@ _SHARED_CHUNK = 128
 _WIDE_CHUNK = 8
 """So many members on a CPU, where each has vectors or a working set as large as the cache."""
 _LARGEST_HESSIAN = 2048
+_SLOW_STEP = 2**34
+"""So many multiplications take about 0.1 s in a consumer GPU's float64."""
 _ADVICE = 4 / 3
 """Blocks and copies grow with the budget, up to a quarter of it, so advice must allow for them."""
 _LAST_STAGE_BYTES, _LAST_STAGE_BYTES_ON_CPU = 2**25, 2**23
@@ -66,6 +69,7 @@ class Stage(NamedTuple):
         shares: Whether the solver prepares its work once for all members on a design.
         anchors: How many members of a path are solved first, to start the others from; or 0.
         widened: Whether float32 data are taken to float64.
+        narrowed: Whether float64 data are rounded to float32. It then only finds a start.
         checks: None leaves them to the next stage.
     """
 
@@ -79,6 +83,7 @@ class Stage(NamedTuple):
     shares: bool = False
     anchors: int = 0
     widened: bool = False
+    narrowed: bool = False
     checks: Checks | None = None
 
 
@@ -101,13 +106,27 @@ def plan(traits: Traits, batch: Batch | None, machine: Machine) -> Plan:
     if not traits.planned:  # Its gap should not depend on whether steps are left for another stage.
         first = first._replace(checks=choose_checks(traits, first.form, first.linear_solver))
         return Plan((first, last) if last.widened else (first,))
-    if first.solver != last.solver:
-        return Plan((first, last))
-    if traits.absent:  # Every member needs the checks.
+    if first.solver == last.solver and traits.absent:  # Every member needs the checks.
         return Plan((last,))
-    work = (batch.size if batch else 1) * traits.entries * min(traits.n, traits.d)
-    is_needed = last.widened and work >= layout.COSTLY_HESSIAN
+    products = min(traits.n, traits.d) if first.solver == Newton() else 2
+    step = (batch.size if batch else 1) * traits.entries * products
+    if machine.slow_float64 and step >= _SLOW_STEP and _may_narrow(traits, first):
+        narrow = _first_stage(traits._replace(itemsize=4, is_copy=True), batch, machine)
+        assert narrow.most_steps is not None  # The next stage's limit counts these steps too.
+        narrow = narrow._replace(narrowed=True, most_steps=narrow.most_steps // 2)
+        return Plan((narrow, first._replace(anchors=0), last))
+    is_needed = first.solver != last.solver or (last.widened and step >= layout.COSTLY_HESSIAN)
     return Plan((first, last), 0 if is_needed else 1)
+
+
+def _may_narrow(traits: Traits, first: Stage) -> bool:
+    """Tell whether a float32 copy fits, and would save steps.
+
+    It saves none of `Spectral`'s, and a quadratic loss has only one Gram matrix to form.
+    """
+    is_cold = traits.exhaustive and not traits.warm
+    saves = is_cold and first.solver != Spectral() and not traits.quadratic
+    return saves and traits.itemsize == 8 and 2 * traits.itemsize * traits.entries <= traits.memory
 
 
 def _own_designs(traits: Traits, batch: Batch | None) -> bool:

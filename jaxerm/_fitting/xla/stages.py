@@ -68,7 +68,7 @@ def run_stage(
 
     def run(last: Outcome | None) -> Outcome:
         start = _first_point(task, problem, guess, last)
-        stop = _stop(stage, task, problem, valid, is_guessed=guess is not None)
+        stop = _stop(stage, task, problem, valid, start, is_guessed=guess is not None)
         chosen = solver or stage.solver or task.solver
         assert chosen is not None
         proposal = checked(stage.checks, problem, chosen.solve(problem, start, stop), stop)
@@ -106,13 +106,17 @@ def _first_point(
     return start._replace(x=x, steps=fit.steps, history=history)
 
 
-def _stop(stage: Stage, task: Task, problem: Problem, valid: Array, is_guessed: bool) -> Stop:
+def _stop(
+    stage: Stage, task: Task, problem: Problem, valid: Array, start: Incumbent, is_guessed: bool
+) -> Stop:
     most = jnp.where(valid, task.stop.max_steps, 0)
     most = most if stage.most_steps is None else jnp.minimum(most, stage.most_steps)
     # A refit that took no step would show no effect of its data. And under a strong regularizer
     # θ = 0 meets `tol`, but has lost the direction of θ.
     must_move = task.init is not None or not (problem.regularizer._zeroes or is_guessed)
-    return Stop(task.stop.tol, most, 1 if must_move and stage.solver is not None else None)
+    # A start that float32 found may meet `tol` too, with half of the digits that one step gives.
+    least = 1 + (start.steps if stage.checks is None else 0)
+    return Stop(task.stop.tol, most, least if must_move and stage.solver is not None else None)
 
 
 def checked(checks: Checks | None, problem: Problem, best: Incumbent, stop: Stop) -> Proposal:

@@ -94,6 +94,26 @@ def test_when_the_last_stage_turns_to_float64(options, widened):
     assert planned((500, 30), "logistic", RIDGE, **options).stages[-1].widened == widened
 
 
+@pytest.mark.parametrize(
+    ("arguments", "options", "narrowed"),
+    [
+        (((10**6, 200), "logistic", RIDGE), {}, True),
+        (((10**5, 500, 20), "hinge", je.L2Ball(1.0)), {}, True),
+        (((10**4, 200), "logistic", RIDGE), {}, False),
+        (((10**6, 200), "square", RIDGE), {}, False),
+        (((10**6, 200), "logistic", RIDGES), {}, False),
+        (((10**6, 200), "logistic", RIDGE), {"init": np.zeros(200)}, False),
+        (((10**6, 200), "logistic", RIDGE), {"max_steps": 5}, False),
+        (((10**6, 200), "logistic", RIDGE), {"memory": 3 * 10**9}, False),
+    ],
+)
+def test_when_float32_finds_the_start_of_a_float64_fit(arguments, options, narrowed):
+    described = read(*arguments, "f8", **options)
+    stages = plan(*described, dataclasses.replace(GPU, slow_float64=True)).stages
+    assert [stage.narrowed for stage in stages] == [True] * narrowed + [False, False]
+    assert not plan(*described, GPU).stages[0].narrowed
+
+
 def test_the_precisions_that_a_derivative_tries():
     def widened(shape, loss, machine=BIG_CPU, **options):
         plans = derivative_plans(read(shape, loss, RIDGE, **options)[0], machine)
