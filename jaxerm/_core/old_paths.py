@@ -25,6 +25,7 @@ PATHS = {
         "_selection.coverage": "Conformal",
         "_selection.inference": "StandardErrors",
         "_selection.resampling": "CrossValidation",
+        "_selection.validation": "CrossValidation",
         "_studies._decomposition": "Decomposition",
         "_studies._prediction": "Prediction",
         "_studies._result": "Study",
