@@ -38,8 +38,8 @@ class DualPoint(NamedTuple):
 
         def row_gap(factor: Array) -> Array:
             if problem.model.scales_duals:
-                return problem.mean(problem.row_gaps(u, factor * s))
-            gap = jnp.zeros_like(factor) if is_derivative else problem.mean(problem.row_gaps(u, s))
+                return problem.row_gap(u, factor * s)
+            gap = jnp.zeros_like(factor) if is_derivative else problem.row_gap(u, s)
             return jnp.where(factor == 1, gap, jnp.inf)
 
         return cls(s, -problem.theta(problem.loss_gradient(s)), problem.mean(s * s), row_gap)

@@ -24,6 +24,7 @@ from jaxerm._designs import Design
 from jaxerm._designs.preparation import centre_of, in_row_space
 from jaxerm._designs.variables import Coefficients
 from jaxerm._problem.linear_solvers import LinearSolver, Solve
+from jaxerm._runtime.fusion import sum_of_costly
 from jaxerm.losses import Loss
 from jaxerm.regularizers import Regularizer
 from jaxerm.regularizers._model import Coupling, RegularizerModel
@@ -347,9 +348,9 @@ class Problem(Module):
         mean = self.output_means if self.design.intercept else None
         return self.loss._dual_feasible(duals, self.sign, mean)
 
-    def row_gaps(self, u: Array, duals: Array) -> Array:
-        """Return each row's Fenchel-Young gap, which is never negative."""
-        return self.loss._row_gaps(duals, u)
+    def row_gap(self, u: Array, duals: Array) -> Array:
+        """Return the mean of the rows' Fenchel-Young gaps, none of which is negative."""
+        return sum_of_costly(self.weights * self.loss._row_gaps(duals, u))
 
     @property
     def lacks_minimum(self) -> Any:

@@ -28,6 +28,17 @@ def fusion_barrier(values: Array) -> Array:
     return lax.reduce_precision(values, kind.nexp, kind.nmant)
 
 
+def sum_of_costly(terms: Array) -> Array:
+    """Add up terms that take logarithms or series to work out.
+
+    With `CPU_OPTIONS`, jaxlib 0.10 runs a loop one number at a time if XLA lets it overwrite one of
+    its inputs, which is ten times as slow. Terms in reverse order cannot be written in place.
+    Those that may be divided among devices keep their order.
+    """
+    machine = machine_of()
+    return jnp.sum(jnp.flip(terms, -1) if machine.slow_in_place and machine.devices == 1 else terms)
+
+
 def folded(combine: Any, values: Array) -> Array:
     """Reduce a short first axis by a ufunc, in halves, which a CPU does several times faster.
 

@@ -45,6 +45,7 @@ class Machine:
         batched_qr: Whether a batch of QR factorisations costs no call from the host for each.
         lapack_deadlock: Whether a large batch of factorisations can hang. See `linalg`.
         stores_summands: Whether XLA writes out all the terms of a sum before it adds them.
+        slow_in_place: Whether a loop that overwrites one of its inputs is not vectorised.
         false_cache_alarms: Whether XLA logs a spurious error as it loads a stored program.
     """
 
@@ -59,6 +60,7 @@ class Machine:
     batched_qr: bool = False
     lapack_deadlock: bool = False
     stores_summands: bool = False
+    slow_in_place: bool = False
     false_cache_alarms: bool = False
 
     def budget(self, memory: float | None, needed: float = 0, margin: float = 1) -> int:
@@ -107,6 +109,7 @@ CPU = Machine(
     batched_qr=True,
     lapack_deadlock=jaxlib.version.__version_info__ <= (0, 11, 0),
     stores_summands=jaxlib.version.__version_info__ < (0, 10, 2),
+    slow_in_place=jaxlib.version.__version_info__ < (0, 11),
     false_cache_alarms=jaxlib.version.__version_info__ < (0, 10, 2),
 )
 GPU = Machine("gpu", 80 * 10**9)
