@@ -124,6 +124,12 @@ def approximate_inverse(
     return inverse
 
 
+@jax.jit  # Inlined in a `custom_vmap`, it fails the type checks of `shard_map`.
+def solve_once(problem: Problem, active: ActiveSet, point: Point, rhs: Point) -> Point:
+    """Solve the linearised KKT system by `approximate_inverse` alone."""
+    return approximate_inverse(problem, active, point)(rhs)
+
+
 def units_of(problem: Problem, x: Array) -> Array:
     """Give each coordinate a size: its own, or else one that moves the scores as others do.
 

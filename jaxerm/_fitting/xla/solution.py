@@ -163,7 +163,7 @@ class XlaPlan(NamedTuple):
     def solve_kkt(self, problem: Problem, active: ActiveSet, point: Point, right: Point) -> Point:
         def solve(arguments: Any) -> Point:
             if self.plan.solves_once:
-                return kkt.approximate_inverse(*arguments[:-1])(arguments[-1])
+                return kkt.solve_once(*arguments)
             return kkt.solve_kkt(*arguments)[0]
 
         def many(arguments: Any, marks: Any) -> Point:
