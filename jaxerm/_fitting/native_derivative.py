@@ -56,7 +56,7 @@ class NativePlan(NamedTuple):
     def search(self, data: Data, fit: Fit, tol: Array) -> tuple[Fit, Any, Known]:
         """Return the fit at the exact solution, that solution, and what is known of it."""
         refined, exact, known = with_float64(self._search, data, fit, tol)
-        # With kinks, the objective's derivative needs the slopes of the closer solution.
+        # With kinks, the objective's derivative needs the duals of the closer solution.
         solved = has_minimizer(fit) & (refined.converged | known | fit.converged & data.loss.smooth)
         return refined, exact, Known(solved & known, solved)
 

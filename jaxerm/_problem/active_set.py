@@ -55,8 +55,8 @@ def identify(
 ) -> tuple[ActiveSet, Point]:
     """Read the active set off a primal and a dual point, and move them onto it.
 
-    A constraint is active when its multiplier outweighs its slack, in units that the problem's
-    stiffness makes comparable. A positive `tolerance` calls that many more near cases active.
+    A constraint is active when its multiplier outweighs its slack, once `typical_curvature` has put
+    both in one unit. A positive `tolerance` calls that many more near cases active.
     """
     u, theta, model = problem.loss_inputs(x), problem.theta(x), problem.model
     objective = problem.objective(x, u)

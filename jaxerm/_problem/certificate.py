@@ -41,10 +41,10 @@ class Primal(NamedTuple):
 
 
 class Dual(NamedTuple):
-    """Bounds on feasible slopes, and on the negative gradient v that they give the features."""
+    """Bounds on feasible dual variables s, and on v = -Aᵀ(w·sign·s) for the features."""
 
     duals: tuple[Array, ...]
-    """Each row's slope lies between the least and the greatest of these."""
+    """Each row's dual variable lies between the least and the greatest of these."""
     v: Array
     error: Array
 
@@ -56,7 +56,7 @@ class Dual(NamedTuple):
 
 
 def gradient_with_error(problem: Problem, duals: Array) -> tuple[Array, Array]:
-    """Return the mean loss's gradient, had it these slopes, and a bound on its rounding."""
+    """Return `problem.loss_gradient(duals)`, and a bound on its rounding error."""
     gradient = problem.accurate().loss_gradient(duals)
     sizes = problem.design.abs_rmatvec(problem.weights * duals)
     underflow = jnp.where(problem.scale > 0, _underflow(problem), 0)
@@ -68,7 +68,7 @@ def bound_by_entries(problem: Problem, primal: Primal, dual: Dual) -> Array:
     """Bound how far the point's objective, as it is and as computed, lies above the optimum."""
     x, _, error = primal
     gap, factor = problem.regularizer._worst_gap(problem.theta(x), dual.v, dual.error)
-    # A row's gap is convex in its input and in its slope, so it is largest at a corner.
+    # A row's gap is convex in its input and in its dual, so it is largest at a corner.
     corners = [problem.loss._row_gaps(factor * duals, *primal.ends) for duals in dual.duals]
     gap += problem.mean(functools.reduce(jnp.maximum, corners))
     duals = dual.duals[0]

@@ -110,7 +110,7 @@ def derivative_error(problem: Problem, x: Array, condition: Array) -> Array:
         error = jnp.where(hinges_on_rounding(problem, x), jnp.inf, error)
     if problem.scale.dtype == jnp.float64:
         return error
-    # The slopes are factors of most derivatives, and a close fit leaves few of their digits.
+    # Most derivatives have the factor phi'(u), of which a close fit leaves few correct digits.
     noise = SCORE_UNITS * problem.eps * problem.score_sizes(x)[0]
     loss = problem.mean(problem.loss.phi(u := problem.loss_inputs(x)))
     return error + divide(jnp.sqrt(problem.peak_curvature(u)) * noise, jnp.sqrt(loss))

@@ -1,9 +1,9 @@
-"""A proof for features whose regularizer cannot pay for the gradient's rounding.
+"""A dual point for features with so little penalty that the gradient's rounding spoils the gap.
 
-A free feature needs a gradient of exactly zero, which rounded slopes never give. So the slopes s
-are taken as moved, by a little, to some that do. With c the room that each slope has, t the error
-to remove and z the solution of Aᵀ diag(w c) A z = t, these are (1 - η)(s + c Az). They are feasible
-if η >= max |Az|. Nearly collinear columns make z large, and then nothing is proved.
+An unpenalised feature needs Aᵀ(w s) = 0 exactly, which rounded dual variables s never give. So the
+proof uses nearby ones that do. Let c be the distance that each entry of s may move, t the error to
+remove, and z the solution of Aᵀ diag(w c) A z = t. Then (1 - η)(s + c Az) has no error, and is
+feasible if η >= max |Az|. Nearly collinear columns make z large, and then nothing is proved.
 """
 
 import functools
@@ -30,7 +30,7 @@ from jaxerm._problem.problem import Problem
 
 _MOST_ROUNDS = 12
 _NEGLIGIBLE_POWER = 0.75
-"""A slope this power of ε below the others is tiny. Its row alone may see some direction."""
+"""A dual variable is tiny below ε to this power, relative to the root mean square of all."""
 _DAMPING = 8
 """The correction ignores directions that the rows see by less than this many times their error."""
 _BUDGET = 1 / 16
@@ -45,7 +45,7 @@ class _Attempts(NamedTuple):
 def corrected_bound(
     problem: Problem, primal: Primal, duals: Array, gap: Array, allowed: Array
 ) -> Array:
-    """Return the lesser of `gap` and what corrected slopes prove.
+    """Return the lesser of `gap` and the gap of the corrected dual point.
 
     If that is more than is `allowed`, the tiny dual variables are dropped for a second try. A third
     counts columns as collinear if they cancel to the rounding of a float32 X.
@@ -72,7 +72,7 @@ def corrected_bound(
 def _corrected_gap(
     problem: Problem, primal: Primal, duals: Array, budget: Array, blur: Array
 ) -> Array:
-    """Correct the slopes for the features whose rounding would cost more than `budget`.
+    """Correct the dual point for the features whose rounding would cost more than `budget`.
 
     `blur` is the relative error of the entries of X, within which columns count as collinear.
     """
@@ -97,13 +97,13 @@ def _corrected_gap(
     problem, whole = problem.linearized(rows), problem
     norms = problem.design.column_norms(rows)
     corrected = problem.pad(costly, True) & (norms > 0)
-    # The slopes of a coupled loss add up to zero in each row, and so do the outputs' gradients.
+    # The softmax's dual variables add up to zero in each row, and so do the outputs' gradients.
     implied = problem.redundant(problem.pad(costly, True))
     corrected &= jnp.logical_not(implied)
     solve = problem.factor(rows, jnp.square(_DAMPING * blur * norms), corrected)
 
     def effects(rhs: Array) -> tuple[Array, Array]:
-        """Return the relative change of each slope, and the change of the gradient."""
+        """Return the relative change of each dual, and the change of the gradient."""
         moves = problem.design.matvec(solve(rhs))
         return jnp.where(rows > 0, jnp.abs(moves), 0).max(), problem.design.rmatvec(rows * moves)
 
@@ -119,7 +119,7 @@ def _corrected_gap(
     if problem.loss._shift_invariant:
         v, rounding = _implied_by_others(problem, problem.theta(implied), v, rounding)
     gap = bound_by_entries(whole, primal, Dual(tuple(ends), kept * v, rounding))
-    # No slopes can match the regularizer's pull along a direction that the rows do not see.
+    # Along a null direction of X, no dual point can match the regularizer's subgradient.
     gap += jnp.where(independent.all(), 0, jnp.sum(corrected * jnp.abs(wanted * theta)))
     return jnp.where((independent | collinear).all() & (share < 1 / 2), gap, jnp.inf)
 

@@ -49,7 +49,7 @@ def residual(problem: Problem, active: ActiveSet, point: Point) -> Point:
 
 
 def newton_step(problem: Problem, active: ActiveSet, point: Point) -> tuple[Point, Array]:
-    """Return the Newton step on an active set, and the slopes after it."""
+    """Return the Newton step on an active set, and the dual variables after it."""
     downhill = jax.tree.map(jnp.negative, residual(problem, active, point))
     step, _ = solve_kkt(problem, active, point, downhill)
     u = problem.loss_inputs(point.x)

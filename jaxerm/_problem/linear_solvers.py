@@ -1,4 +1,4 @@
-"""Solvers for (Aᵀ diag(rows) A + diag(diagonal) - coupling) x = rhs, where A is a design."""
+"""Solvers for the linear system of a Newton step."""
 
 import dataclasses
 import functools
@@ -19,9 +19,27 @@ from jaxerm.regularizers._model import Coupling
 Solve = Callable[[Array], Array]
 
 
+class System(NamedTuple):
+    """The matrix Aᵀ diag(rows) A + diag(diagonal) - coupling, where A is the design.
+
+    Attributes:
+        rows: The weighted curvature of each row, which is not negative.
+        free: Marks the coordinates to solve for. The others get 0.
+        gram: `design.gram(rows)`, if that is known already.
+        coupling: The part of a group penalty's Hessian that is not diagonal.
+    """
+
+    design: Design
+    rows: Array
+    diagonal: Array
+    free: Any = True
+    gram: Array | None = None
+    coupling: Coupling | None = None
+
+
 @dataclasses.dataclass(frozen=True)
 class LinearSolver:
-    """A way to solve the system.
+    """A way to solve a `System`.
 
     The matrix is scaled to a unit diagonal, so the scale of a column is immaterial, and damped at
     the level of rounding, so it may be singular.
@@ -32,19 +50,8 @@ class LinearSolver:
     exact: ClassVar[bool] = True
     """False if it may stop short, which only iterative refinement shows."""
 
-    def factor(
-        self,
-        design: Design,
-        rows: Array,
-        diagonal: Array,
-        free: Any = True,
-        gram: Any = None,
-        coupling: Coupling | None = None,
-    ) -> Solve:
-        """Return a solver for the system restricted to the `free` coordinates; the rest get 0.
-
-        `rows` are non-negative. `gram` is `design.gram(rows)`, if that is known.
-        """
+    def factor(self, system: System) -> Solve:
+        """Return the function that multiplies a right side by the inverse of the matrix."""
         raise NotImplementedError
 
     def entries(self, n: int, size: int, rows_per_block: int) -> int:
@@ -57,15 +64,8 @@ class Cholesky(LinearSolver):
 
     forms_gram: ClassVar[bool] = True
 
-    def factor(
-        self,
-        design: Design,
-        rows: Array,
-        diagonal: Array,
-        free: Any = True,
-        gram: Any = None,
-        coupling: Coupling | None = None,
-    ) -> Solve:
+    def factor(self, system: System) -> Solve:
+        design, rows, diagonal, free, gram, coupling = system
         gram, machine = design.gram(rows) if gram is None else gram, design.form.machine
         norms = design.column_max * jnp.sqrt(jnp.diagonal(gram))
         inverse, ridge = _equilibrate(norms, diagonal, free)
@@ -87,18 +87,10 @@ class ConjugateGradients(LinearSolver):
     exact: ClassVar[bool] = False
     most_steps: ClassVar[int] = 500
 
-    def factor(
-        self,
-        design: Design,
-        rows: Array,
-        diagonal: Array,
-        free: Any = True,
-        gram: Any = None,
-        coupling: Coupling | None = None,
-    ) -> Solve:
-        system = _Scaled.of(design, rows, diagonal, free, coupling)
-        inverse = nystrom(system.matvec, system.rmatvec, diagonal, self.rank, design.form.machine)
-        return system.solver(epsilon(diagonal) ** 0.4, self.most_steps, inverse)
+    def factor(self, system: System) -> Solve:
+        scaled, machine = _Scaled.of(system), system.design.form.machine
+        inverse = nystrom(scaled.matvec, scaled.rmatvec, system.diagonal, self.rank, machine)
+        return scaled.solver(epsilon(system.diagonal) ** 0.4, self.most_steps, inverse)
 
     def entries(self, n: int, size: int, rows_per_block: int) -> int:
         return rows_per_block * size + 3 * self.rank * (n + size)
@@ -109,28 +101,20 @@ class Woodbury(LinearSolver):
 
     most_steps: ClassVar[int] = 50
 
-    def factor(
-        self,
-        design: Design,
-        rows: Array,
-        diagonal: Array,
-        free: Any = True,
-        gram: Any = None,
-        coupling: Coupling | None = None,
-    ) -> Solve:
-        system, machine = _Scaled.of(design, rows, diagonal, free, coupling), design.form.machine
+    def factor(self, system: System) -> Solve:
+        design, scaled, machine = system.design, _Scaled.of(system), system.design.form.machine
         # The identity divides by the ridge, so that is floored, and the result only approximate.
-        floored = jnp.maximum(system.ridge, epsilon(diagonal) ** 0.6)
-        kernel = design.kernel(system.root, system.inverse * lax.rsqrt(floored))
+        floored = jnp.maximum(scaled.ridge, epsilon(scaled.ridge) ** 0.6)
+        kernel = design.kernel(scaled.root, scaled.inverse * lax.rsqrt(floored))
         scales = lax.rsqrt(jnp.diagonal(kernel) + 1)
         upper = damped_cholesky(kernel, scales, scales * scales, machine)
 
         def precondition(residual: Array) -> Array:
-            rhs = scales * system.matvec(residual / floored).ravel()
+            rhs = scales * scaled.matvec(residual / floored).ravel()
             solved = (scales * cholesky_solve(upper, rhs, machine)).reshape(design.scores_shape)
-            return (residual - system.rmatvec(solved)) / floored
+            return (residual - scaled.rmatvec(solved)) / floored
 
-        return system.solver(16 * epsilon(diagonal), self.most_steps, precondition)
+        return scaled.solver(16 * epsilon(scaled.ridge), self.most_steps, precondition)
 
     def entries(self, n: int, size: int, rows_per_block: int) -> int:
         return n * size + 4 * n**2
@@ -145,29 +129,21 @@ class BlockJacobi(LinearSolver):
     exact: ClassVar[bool] = False
     most_steps: ClassVar[int] = 200
 
-    def factor(
-        self,
-        design: Design,
-        rows: Array,
-        diagonal: Array,
-        free: Any = True,
-        gram: Any = None,
-        coupling: Coupling | None = None,
-    ) -> Solve:
-        system, machine = _Scaled.of(design, rows, diagonal, free, coupling), design.form.machine
-        shared = design.for_one_output().gram(jnp.square(system.root).mean(0))
+    def factor(self, system: System) -> Solve:
+        design, scaled, machine = system.design, _Scaled.of(system), system.design.form.machine
+        shared = design.for_one_output().gram(jnp.square(scaled.root).mean(0))
         # These scales give each block the diagonal that the system has.
-        scales = design.split(system.inverse * design.column_norms(rows))
+        scales = design.split(scaled.inverse * design.column_norms(system.rows))
         scales = divide(scales, jnp.sqrt(jnp.diagonal(shared)))
         uppers = jax.vmap(lambda *own: damped_cholesky(shared, *own, machine))(
-            scales, design.split(system.ridge)
+            scales, design.split(scaled.ridge)
         )
 
         def precondition(residual: Array) -> Array:
             solve = functools.partial(cholesky_solve, machine=machine)
             return design.join(jax.vmap(solve)(uppers, design.split(residual)))
 
-        return system.solver(epsilon(diagonal) ** 0.5, self.most_steps, precondition)
+        return scaled.solver(epsilon(scaled.ridge) ** 0.5, self.most_steps, precondition)
 
     def entries(self, n: int, size: int, rows_per_block: int) -> int:
         return (rows_per_block + 3 * size // self.outputs) * size
@@ -189,9 +165,8 @@ class _Scaled(NamedTuple):
     coupling: Coupling | None
 
     @classmethod
-    def of(
-        cls, design: Design, rows: Array, diagonal: Array, free: Any, coupling: Coupling | None
-    ) -> "_Scaled":
+    def of(cls, system: System) -> "_Scaled":
+        design, rows, diagonal, free, _, coupling = system
         root = jnp.broadcast_to(jnp.sqrt(rows), design.scores_shape)
         inverse, ridge = _equilibrate(design.column_norms(rows), diagonal, free)
         return cls(design, root, inverse, ridge, coupling and coupling.scaled(inverse))

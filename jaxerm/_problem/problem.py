@@ -23,7 +23,7 @@ from jaxerm._core.tolerances import (
 from jaxerm._designs import Design
 from jaxerm._designs.preparation import centre_of, in_row_space
 from jaxerm._designs.variables import Coefficients
-from jaxerm._problem.linear_solvers import LinearSolver, Solve
+from jaxerm._problem.linear_solvers import LinearSolver, Solve, System
 from jaxerm._runtime.fusion import sum_of_costly
 from jaxerm.losses import Loss
 from jaxerm.regularizers import Regularizer
@@ -163,7 +163,7 @@ class Problem(Module):
         return jnp.concatenate([theta, x[self.d :]]) if self.design.intercept else theta
 
     def feasible(self, x: Array) -> Array:
-        """Pull x into the regularizer's domain."""
+        """Move x into the regularizer's domain."""
         theta = self.theta(x)
         inside = self.regularizer.retract(theta)
         return x if inside is theta else self.with_theta(x, inside)
@@ -217,7 +217,7 @@ class Problem(Module):
     ) -> Solve:
         """Return a solver for the Hessian of these weighted curvatures and the regularizer's."""
         design, coupling = self.linearized(rows).design, coupling and coupling.padded(diagonal.size)
-        return self.linear_solver.factor(design, rows, diagonal, free, gram, coupling)
+        return self.linear_solver.factor(System(design, rows, diagonal, free, gram, coupling))
 
     # Related problems.
 
@@ -330,7 +330,7 @@ class Problem(Module):
         return GRADIENT_UNITS * self.eps * self.mean(abs(each)) if isinstance(each, Array) else 0
 
     def loss_gradient(self, duals: Array) -> Array:
-        """Return the gradient in x of the mean loss, had it these slopes."""
+        """Return Aᵀ(w·sign·duals), which at duals = phi'(u) is the gradient of the mean loss."""
         return self.design.rmatvec(self.weights * self.sign * duals)
 
     def curvature(self, u: Array) -> Array:
@@ -344,7 +344,7 @@ class Problem(Module):
     # The dual.
 
     def dual_feasible(self, duals: Array) -> Array:
-        """Move slopes into the conjugate's domain, and make them orthogonal to any intercept."""
+        """Move duals into the conjugate's domain, and make them orthogonal to any intercept."""
         mean = self.output_means if self.design.intercept else None
         return self.loss._dual_feasible(duals, self.sign, mean)
 

@@ -254,8 +254,8 @@ class Loss(Module):
         )
         return [Requirement(name, None, holds, wanted)]
 
-    def _rough_terms(self, u: Array) -> tuple[Array, Array, Array]:
-        """Return the loss, slopes and curvatures at inputs not yet normalised, only to steer by."""
+    def _value_and_derivatives(self, u: Array) -> tuple[Array, Array, Array]:
+        """Return phi, phi' and phi'' at inputs not yet normalised. No proof may use them."""
         return self.phi(u), self.phi_prime(u), jnp.maximum(self.phi_second(u), 0)
 
     def _evaluated(self, u: Array) -> Array:
@@ -314,10 +314,10 @@ class Loss(Module):
         """Bound the mean loss from below, given its value at the origin."""
         return -self.phi_conjugate(jnp.zeros_like(baseline))
 
-    def _row_gaps(self, slopes: Array, *inputs: Array) -> Array:
+    def _row_gaps(self, duals: Array, *inputs: Array) -> Array:
         """Return the largest Fenchel-Young gap of each row over these inputs, or a bound on it."""
-        values = (self.phi(u) - slopes * u for u in inputs)
-        return functools.reduce(jnp.maximum, values) + self.phi_conjugate(slopes)
+        values = (self.phi(u) - duals * u for u in inputs)
+        return functools.reduce(jnp.maximum, values) + self.phi_conjugate(duals)
 
     def _best_constant(self, sign: Array, shift: Array, mean: Mean) -> Array:
         """Return the one score that minimises `mean` of the loss. Unused rows have sign 0."""
@@ -334,18 +334,18 @@ class Loss(Module):
             slope, zero, lambda side: zero + jnp.max(side * sign * shift) + beyond
         )
 
-    def _dual_feasible(self, slopes: Array, sign: Array, mean: Mean | None) -> Array:
-        """Move slopes into the conjugate's domain and, given a `mean`, orthogonal to an intercept.
+    def _dual_feasible(self, duals: Array, sign: Array, mean: Mean | None) -> Array:
+        """Move duals into the conjugate's domain and, given a `mean`, orthogonal to an intercept.
 
         The domain is an interval around 0, so the heavier side can always be scaled down.
         """
-        slopes = self.nearest_slope(slopes)
+        duals = self.nearest_slope(duals)
         if mean is None:
-            return slopes
-        signed = sign * slopes
+            return duals
+        signed = sign * duals
         up, down = mean(jnp.maximum(signed, 0)), mean(jnp.maximum(-signed, 0))
         heavier = jnp.where(signed > 0, up, down)
-        return slopes * divide(jnp.minimum(up, down), heavier)
+        return duals * divide(jnp.minimum(up, down), heavier)
 
     def _escape(self, like: Array) -> Any:
         """Give the side, -1 or +1, to which u lowers a row's loss for ever, or else 0.

@@ -119,19 +119,19 @@ class Exponential(MarginLoss):
         return s + xlogy(-s, -s)
 
 
-def _huber_above_zero(shortfall: Array, bend: Any) -> Array:
-    """Return 0 below zero, shortfall²/2 up to `bend`, and the tangent line beyond."""
+def _huber_above_zero(shortfall: Array, width: Any) -> Array:
+    """Return 0 below zero, shortfall²/2 up to `width`, and the tangent line beyond."""
     shortfall = xp.where(shortfall <= 0, 0, shortfall)
-    slope = _huber_slope(shortfall, bend)
+    slope = _huber_slope(shortfall, width)
     return slope * (shortfall - slope / 2)
 
 
-def _huber_slope(shortfall: Array, bend: Any) -> Array:
-    return xp.where(shortfall <= 0, 0, xp.where(shortfall > bend, bend, shortfall))
+def _huber_slope(shortfall: Array, width: Any) -> Array:
+    return xp.where(shortfall <= 0, 0, xp.where(shortfall > width, width, shortfall))
 
 
-def _huber_curvature(shortfall: Array, bend: Any) -> Array:
-    return xp.where((shortfall <= 0) | (shortfall > bend), 0, xp.ones_like(shortfall))
+def _huber_curvature(shortfall: Array, width: Any) -> Array:
+    return xp.where((shortfall <= 0) | (shortfall > width), 0, xp.ones_like(shortfall))
 
 
 class ModifiedHuber(MarginLoss):

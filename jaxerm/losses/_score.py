@@ -133,10 +133,10 @@ class _ScoreProfile(_Row):
         own = jax.tree.map(lambda a: a[..., chosen], self.replace(loss=None))
         return own.replace(loss=self.loss)
 
-    def _row_gaps(self, slopes: Array, *inputs: Array) -> Array:
-        """Bound the gap by slopes alone, since the terms of a user's formula may cancel."""
-        at = self._where_slope_is(slopes)
-        gaps = jnp.stack([jnp.abs((self.phi_prime(u) - slopes) * (u - at)) for u in inputs])
+    def _row_gaps(self, duals: Array, *inputs: Array) -> Array:
+        """Bound the gap by derivatives alone, since the terms of a user's formula may cancel."""
+        at = self._where_slope_is(duals)
+        gaps = jnp.stack([jnp.abs((self.phi_prime(u) - duals) * (u - at)) for u in inputs])
         return gaps.max(0)
 
     def _best_constant(self, sign: Array, shift: Array, mean: Mean) -> Array:

@@ -143,7 +143,7 @@ class SoftmaxProfile(PoissonProfile):
     """The loss of log-probabilities u of shape (K, n), as a sum over the classes.
 
     Normalising minimises that sum over a constant for each row, so on any other inputs it bounds
-    the loss above. Feasible slopes are p - y, with each column of p in the simplex.
+    the loss above. Feasible duals are p - y, with each column of p in the simplex.
     """
 
     _shift_invariant: ClassVar[bool] = True
@@ -158,7 +158,7 @@ class SoftmaxProfile(PoissonProfile):
     def _normalized(self, u: Array) -> Array:
         return log_probabilities(u, 0)
 
-    def _rough_terms(self, u: Array) -> tuple[Array, Array, Array]:
+    def _value_and_derivatives(self, u: Array) -> tuple[Array, Array, Array]:
         below = u - folded(jnp.maximum, u)
         total = folded(jnp.add, terms := jnp.exp(below))
         p = fusion_barrier(terms / total)
@@ -167,35 +167,35 @@ class SoftmaxProfile(PoissonProfile):
     def _best_constant(self, sign: Array, shift: Array, mean: Mean) -> Array:
         return super()._best_constant(sign, -self._normalized(0 * self.y - shift), mean)
 
-    def _dual_feasible(self, slopes: Array, sign: Array, mean: Mean | None) -> Array:
+    def _dual_feasible(self, duals: Array, sign: Array, mean: Mean | None) -> Array:
         """With free intercepts, the mean probabilities must be the classes' frequencies."""
         if mean is None:
-            return self._in_simplex(slopes)
-        slopes = self._in_simplex(slopes * (mean(self.y) > 0))
-        return self._in_simplex(self._transported(self._tilted(slopes, mean), mean))
+            return self._in_simplex(duals)
+        duals = self._in_simplex(duals * (mean(self.y) > 0))
+        return self._in_simplex(self._transported(self._tilted(duals, mean), mean))
 
-    def _in_simplex(self, slopes: Array) -> Array:
-        others = jnp.maximum(slopes, 0) * (1 - self.y)
+    def _in_simplex(self, duals: Array) -> Array:
+        others = jnp.maximum(duals, 0) * (1 - self.y)
         total = others.sum(0)
         return (others - self.y * total) / jnp.maximum(total, 1)
 
-    def _tilted(self, slopes: Array, mean: Mean) -> Array:
+    def _tilted(self, duals: Array, mean: Mean) -> Array:
         """Move as a Newton step in the intercepts would, at a cost of second order in the gap."""
-        p, identity = slopes + self.y, jnp.eye(len(slopes), dtype=slopes.dtype)
+        p, identity = duals + self.y, jnp.eye(len(duals), dtype=duals.dtype)
         flows = mean(p, p) * (1 - identity)
         degrees = flows.sum(1)
         scale = divide(1, jnp.sqrt(degrees))[:, None]
         damped = identity * (1 + 16 * epsilon(p) * len(p) ** 0.5) - scale * flows * scale.T
         root = inverse_cholesky(damped) * scale.T
-        tilt = -matmul(root.T, matmul(root, mean(slopes)))
+        tilt = -matmul(root.T, matmul(root, mean(duals)))
         tilt = jnp.nan_to_num(tilt - divide(matmul(degrees, tilt), degrees.sum()))
         tilt = jnp.clip(tilt, -_LONGEST_TILT, _LONGEST_TILT)
-        return self._in_simplex(slopes + p * (tilt - jnp.sum(p * tilt, 0)))
+        return self._in_simplex(duals + p * (tilt - jnp.sum(p * tilt, 0)))
 
-    def _transported(self, slopes: Array, mean: Mean) -> Array:
+    def _transported(self, duals: Array, mean: Mean) -> Array:
         """Hand what classes have in excess to those that lack it (Altschuler et al., 2017)."""
-        p, excess = slopes + self.y, mean(slopes)
+        p, excess = duals + self.y, mean(duals)
         # The bound on the gradient's rounding covers an excess that is itself rounding.
-        excess = jnp.where(jnp.any(jnp.abs(excess) > epsilon(p) * mean(jnp.abs(slopes))), excess, 0)
+        excess = jnp.where(jnp.any(jnp.abs(excess) > epsilon(p) * mean(jnp.abs(duals))), excess, 0)
         taken, lacking = p * divide(jnp.maximum(excess, 0), mean(p)), jnp.maximum(-excess, 0)
-        return slopes - taken + taken.sum(0) * divide(lacking, lacking.sum())
+        return duals - taken + taken.sum(0) * divide(lacking, lacking.sum())

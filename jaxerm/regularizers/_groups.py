@@ -190,8 +190,10 @@ class GroupL1Penalty(Regularizer):
         return _SomeGroups(self.lam, None, weights, firsts[index])
 
     def _kkt_violation(self, theta: Array, v: Array) -> Array:
-        pull = self._norms(v)
-        return self._each(pull / jnp.maximum(self._strengths, jnp.finfo(v.dtype).eps * pull.max()))
+        dual_norm = self._norms(v)
+        return self._each(
+            dual_norm / jnp.maximum(self._strengths, jnp.finfo(v.dtype).eps * dual_norm.max())
+        )
 
     @property
     def _selects(self) -> bool:
@@ -256,9 +258,9 @@ class _GroupModel(RegularizerModel):
 
     def subgradient(self, theta: Array, v: Array, rounding: Array) -> Array:
         group = self.regularizer
-        length, pull = (group._each(group._norms(a)) for a in (theta, v))
+        length, dual_norm = (group._each(group._norms(a)) for a in (theta, v))
         strength = group._each(group._strengths)
-        inside = v * jnp.minimum(divide(strength, pull), 1)
+        inside = v * jnp.minimum(divide(strength, dual_norm), 1)
         return jnp.where(length > 0, strength * divide(theta, length), inside)
 
     def costly(self, error: Array, objective: Array, budget: Array) -> Array:
@@ -270,6 +272,6 @@ class _GroupModel(RegularizerModel):
         return group._each(divide(group._strengths, group._norms(theta)))
 
     def coupling(self, theta: Array, free: Array) -> Coupling:
-        group, bend = self.regularizer, self.curvature(theta, theta[:0])
+        group, curvature = self.regularizer, self.curvature(theta, theta[:0])
         direction = divide(theta, group._each(group._norms(theta)))
-        return Coupling(group._index(theta.size), free * direction * jnp.sqrt(bend))
+        return Coupling(group._index(theta.size), free * direction * jnp.sqrt(curvature))

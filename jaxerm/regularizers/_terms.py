@@ -45,8 +45,10 @@ class TermsModel(RegularizerModel):
         )
         self.inverse_radii = radii = jnp.array([r for p, r in limits if p < math.inf], like.dtype)
         if self.exponents:
-            endless = jnp.isinf(radii)
-            self.inverse_radii = jnp.where(endless, 0, divide(1, jnp.where(endless, 1, radii), 1))
+            is_infinite = jnp.isinf(radii)
+            self.inverse_radii = jnp.where(
+                is_infinite, 0, divide(1, jnp.where(is_infinite, 1, radii), 1)
+            )
 
     def multipliers(self, v: Array) -> Array:
         """Return radius × d support/d radius for each constraint."""
@@ -137,7 +139,7 @@ class TermsModel(RegularizerModel):
         if self.terms.limits:
             return super().costly(error, objective, budget)
         ridge = error.size * error * (error / (2 * self.l2))
-        lasso = error / self.l1 * objective  # All slopes must shrink by this share.
+        lasso = error / self.l1 * objective  # The duals must shrink by this share.
         return jnp.where(self.l2 > 0, ridge, lasso) > budget
 
     def subgradient(self, theta: Array, v: Array, rounding: Array) -> Array:

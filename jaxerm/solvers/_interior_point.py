@@ -94,7 +94,7 @@ def _smooth_step(
     direction, changes, turn, primal, dual = _predict_and_correct(
         linear, setting, barrier, solve, lambda _: duals, lambda *_: {}, model_error
     )
-    # The slopes of a smooth loss are tied to x, so the multipliers must keep in step.
+    # The duals of a smooth loss are phi'(u), so x and the multipliers take one step length.
     longest = jnp.minimum(primal, dual)
     rest = barrier.second_derivative(problem.theta(direction.step))
     new, length = damped_step(problem, iterate, setting, damping, direction, rest, longest)
@@ -145,7 +145,7 @@ def _predict_and_correct(
 ) -> _Corrected:
     """Aim the products of slacks and multipliers at zero, then at what that step showed feasible.
 
-    For these targets, `duals` gives the loss's slopes, and `respond` the changes in its own pairs.
+    For these targets, `duals` gives the rows' duals, and `respond` the changes in the rows' pairs.
     """
     pairs, border = barrier.pairs, problem.pad(barrier.terms.border)
     solve_both = bordered(solve, border, barrier.terms.corner)

@@ -10,20 +10,19 @@ from jaxerm._designs import Design
 from jaxerm._problem.gap import measure
 from jaxerm._problem.problem import Problem
 from jaxerm.regularizers import Regularizer
+from jaxerm.solvers._augmented_lagrangian import AugmentedLagrangian, Smoothed
 from jaxerm.solvers._base import Incumbent, Solver, Stop
-from jaxerm.solvers._smoothing import Smoothed
 
 _FIRST_TOL = 0.01
 _INNER_SHARE = 0.05
 """A smooth problem is solved to this share of the gap that the last one left."""
 _NARROWING = 1.5
-"""Narrower kinks need fewer rounds, and harder ones. They widen again after one that fails."""
+"""The smoothing shrinks by this factor after each round, or grows by it after one that fails."""
 
 
 class _Round(NamedTuple):
     x: Array
-    smoothing: Array
-    multipliers: Array
+    lagrangian: AugmentedLagrangian
     tol: Array
     best: Incumbent
     going: Array
@@ -32,9 +31,8 @@ class _Round(NamedTuple):
 class Multipliers(Solver):
     """The method of multipliers (Hestenes, 1969; Powell, 1969), around a solver for smooth losses.
 
-    Each round minimises the augmented Lagrangian, which is the Moreau envelope of the loss at
-    shifted inputs. Its derivatives are the next multipliers, and the dual variables of the true
-    loss. A round counts as one step.
+    Each round minimises the `AugmentedLagrangian` by `inner`, and then updates the multipliers.
+    A round counts as one step.
     """
 
     inner: Solver
@@ -46,33 +44,26 @@ class Multipliers(Solver):
 
     def solve(self, problem: Problem, progress: Incumbent, stop: Stop) -> Incumbent:
         def turn(state: _Round) -> _Round:
-            # As a shift, the multipliers leave all rows the same loss.
-            loss, push = (
-                Smoothed(problem.loss, state.smoothing),
-                state.smoothing * state.multipliers,
-            )
-            smooth = problem.replace(loss=loss, shift=problem.shift - push, entrywise=False)
+            smoothing, shift = state.lagrangian.smoothing, state.lagrangian.shift
+            loss = Smoothed(problem.loss, smoothing)
+            smooth = problem.replace(loss=loss, shift=problem.shift - shift, entrywise=False)
             enough = Stop(state.tol, jnp.where(state.going, self.inner.default_steps, 0))
             found = self.inner.solve(smooth, Incumbent.at(state.x), enough)
 
             u = problem.loss_inputs(found.x)
-            duals = loss.phi_prime(u + push)
+            duals = loss.phi_prime(u + shift)
             objective, gap, _ = measure(problem, found.x, u, duals)
             best = select(state.going, state.best.offer(found.x, objective, gap, duals), state.best)
             narrowing = jnp.where(enough.met(smooth, found), _NARROWING, 1 / _NARROWING)
             tol = jnp.fmin(_INNER_SHARE * gap / problem.objective_size(objective), state.tol)
             going = state.going & stop.going(problem, best)
-            return _Round(found.x, state.smoothing / narrowing, duals, tol, best, going)
+            return _Round(
+                found.x, AugmentedLagrangian(smoothing / narrowing, duals), tol, best, going
+            )
 
-        x, u = progress.x, problem.loss_inputs(progress.x)
-        duals, objective = problem.loss.phi_prime(u), problem.objective(x, u)
-        # No objective is negative, so it is its own gap.
-        best = progress._replace(objective=objective, gap=objective, duals=duals).record(
-            objective, 0
+        lagrangian, best = AugmentedLagrangian.start(
+            problem, progress, problem.loss_inputs(progress.x)
         )
-        smoothing, tol = (
-            2 / problem.typical_curvature(objective, duals),
-            jnp.full_like(objective, _FIRST_TOL),
-        )
-        start = _Round(x, smoothing, jnp.zeros_like(u), tol, best, stop.going(problem, best))
+        tol = jnp.full_like(best.objective, _FIRST_TOL)
+        start = _Round(progress.x, lagrangian, tol, best, stop.going(problem, best))
         return loop(lambda state: any_member(state.going), turn, start).best

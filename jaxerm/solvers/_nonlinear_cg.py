@@ -96,7 +96,7 @@ def _search(problem: Problem, metric: Any, start: _Round, stop: Stop) -> tuple[A
 
     def step(state: _Search) -> _Search:
         x, last = state.x, state.last
-        value, duals, curvature = problem.loss._rough_terms(state.scores)
+        value, duals, curvature = problem.loss._value_and_derivatives(state.scores)
         objective = problem.mean(value) + jnp.sum(ridge * x * x) / 2
         gradient = problem.loss_gradient(duals) + ridge * x
         multiple = problem.output_means(problem.loss._hessian_diagonal(curvature))

@@ -178,7 +178,7 @@ def _until_change(problem: Problem, state: _State, step: Point, end: _Pair) -> t
     may land anywhere. Changing one at a time is the path search of Ralph (1994).
     """
     off = kink_residual(problem, state.active, state.point.x, step.x)
-    # The slopes can move along that residual without moving x, until one of the rows is let go.
+    # The duals can move along that residual without moving x, until one row leaves its kink.
     span = problem.loss.lines()[-1][0] - problem.loss.lines()[0][0]
     end = end._replace(duals=end.duals + _RELEASE * span * divide(off, norm(off)))
     start = _Pair(state.point.x, state.duals, state.point.constraint_multipliers)
