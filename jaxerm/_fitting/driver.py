@@ -136,6 +136,9 @@ def _by_xla(traits: Traits, batch: Batch | None, task: Task, unrounded: Unrounde
         frozen = jax.tree.map(_frozen, task)
     # The search for the exact solution keeps no history, and takes all targets as one problem.
     is_plain = task.history_length is None and not are_independent(task.data)
+    # Its members share a design, which would let held-out rows choose among many minimisers.
+    may_hold_out = is_traced(task.data.weights) or (batch and batch.varies("data.weights"))
+    is_plain &= not may_hold_out or (traits.restrained and not traits.lacks_ridge)
     if traits.planned and traits.exhaustive and is_plain and is_staged(frozen):
         return with_warning(_exact_if_differentiated(traits, batch, task))
     fit = xla.solve(traits, batch, frozen, {})

@@ -81,7 +81,8 @@ def _xla_lines(task: Task, batch: Batch | None, traits: Traits) -> Iterator[tupl
     yield "design", f"{', '.join(design)}; rows are summed by {summation.value}"
     yield "linear solver", _named(stages[0].linear_solver)
     for index, stage in enumerate(stages):
-        lines = [*_methods(stage.solver or task.solver), *_notes(stage, is_first=index == 0)]
+        is_optional = index > 0 and not stages[index - 1].narrowed
+        lines = [*_methods(stage.solver or task.solver), *_notes(stage, is_optional)]
         yield from zip([f"stage {index + 1}", *[""] * len(lines)], lines, strict=False)
 
 
@@ -89,7 +90,7 @@ def _methods(solver: Any) -> list[str]:
     return [_named(solver), *(_methods(solver.inner) if hasattr(solver, "inner") else [])]
 
 
-def _notes(stage: Stage, is_first: bool) -> list[str]:
+def _notes(stage: Stage, is_optional: bool) -> list[str]:
     checks = stage.checks or Checks()
     notes = {
         "It runs in float64.": stage.widened,
@@ -99,7 +100,7 @@ def _notes(stage: Stage, is_first: bool) -> list[str]:
         "The dual point is projected on Xᵀs = 0 for features with little or no penalty.": (
             checks.corrector
         ),
-        "Only members that need it take it. Outside jit it is compiled only then.": not is_first,
+        "Only members that need it take it. Outside jit it is compiled only then.": is_optional,
     }
     return [note for note, holds in notes.items() if holds]
 

@@ -191,10 +191,6 @@ class Batch(NamedTuple):
         """Tell whether any array at or under this path has the batch axis."""
         return any(f"{name}.".startswith(f"{part}.") for name in self.varying)
 
-    def holds_out(self, task: Task) -> bool:
-        """Tell whether members differ in their weights, other than as a study's samples do."""
-        return self.varies("data.weights") and task.metric_weights is None
-
     def marks(self, tree: Any, under: str = "") -> Any:
         """Mark the leaves that have the batch axis, in a task or its part at the path `under`."""
         prefix = under and f"{under}."

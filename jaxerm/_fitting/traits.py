@@ -12,8 +12,7 @@ from jaxerm._designs.matrices import partial_sums, stored_entries
 from jaxerm._fitting.task import Batch, Task
 from jaxerm._runtime.chunks import split_marked
 from jaxerm._runtime.devices import is_sharded
-from jaxerm.regularizers._base import is_semismooth, terms_of
-from jaxerm.regularizers._penalties import NoPenalty
+from jaxerm.regularizers._base import is_semismooth, terms_of, without_ridge
 from jaxerm.regularizers._terms import Terms
 from jaxerm.solvers import Newton, Solver, Spectral
 
@@ -56,10 +55,10 @@ class Traits(NamedTuple):
     """Whether there is no regularizer."""
     restrained: bool
     """Whether its numbers are known to leave no direction free."""
-    unpenalised: bool
-    """Whether some feature is known to have no penalty. A ball is none, since it may be slack."""
-    holds_out: bool
-    """See `Batch.holds_out`."""
+    lacks_ridge: bool
+    """Whether some feature is known to have no ℓ2 strength, so that minimisers may be many."""
+    sampled: bool
+    """Whether the weights are a study's draws from a population, and so hold no rows out."""
     holds: bool
     """Whether infinite weights may hold features at zero."""
     spectral: bool
@@ -93,12 +92,13 @@ class Traits(NamedTuple):
     def own_designs(self, batch: Batch) -> bool:
         """Tell whether the members of a batch must each prepare a design.
 
-        They must if they differ in X, or in which columns are held at zero. So must unpenalised
-        members that differ in their weights: they may have many minimisers, and a shared design
-        would let the rows of weight zero decide which is found.
+        They must if they differ in X, or in which columns are held at zero. So must members that
+        differ in their weights and may have many minimisers: a shared design would let the rows of
+        weight zero decide which minimiser is found.
         """
         holds_differ = self.holds and batch.varies("data.regularizer.weights")
-        return batch.varies("data.X") or holds_differ or (self.unpenalised and self.holds_out)
+        holds_out = batch.varies("data.weights") and not self.sampled
+        return batch.varies("data.X") or holds_differ or (self.lacks_ridge and holds_out)
 
     def widened(self) -> Self:
         return self._replace(itemsize=8, is_copy=True)
@@ -123,15 +123,16 @@ class Traits(NamedTuple):
         terms, has_terms = spelt_out or Terms(), spelt_out is not None
         known = (second_order := is_semismooth(regularizer)) and not is_traced(data.regularizer)
         free: Any = True
+        lacks_ridge = (terms_of(data.regularizer) or Terms()).l2 is None
         if known:
             concrete = data.regularizer.map_numbers(np.asarray)
-            free = (batch.by_member_and_feature(concrete) if batch else concrete).unrestrained()
+            concrete = batch.by_member_and_feature(concrete) if batch else concrete
+            free, zeros = concrete.unrestrained(), without_ridge(concrete)
+            lacks_ridge |= not is_traced(zeros) and bool(np.any(zeros))
         exhaustive = not is_traced(stop) and bool(
             np.asarray(stop.tol) <= data.X.dtype.type(default_tol(loss.smooth, float64))
             and np.asarray(stop.max_steps) >= Newton.default_steps
         )
-        unpenalised = bool(terms.limits) or isinstance(data.regularizer, NoPenalty)
-        unpenalised |= known and not is_traced(free) and bool(np.any(free))
         is_large = batch is None and stored_entries(X) >= _ENTRIES_WORTH_SHARDING
         split_rows = is_large and task.machine.devices > 1 and (is_traced(X) or is_sharded(X))
         return cls(
@@ -159,8 +160,8 @@ class Traits(NamedTuple):
             uniform=all(number.ndim == 0 for number in varying),
             absent=has_terms and terms.l1 is None and terms.l2 is None and not terms.limits,
             restrained=not is_traced(free) and not np.any(free),
-            unpenalised=unpenalised,
-            holds_out=batch is not None and batch.holds_out(task),
+            lacks_ridge=lacks_ridge,
+            sampled=task.metric_weights is not None,
             holds=data.holds,
             spectral=Spectral.takes(loss, regularizer),
             solver=None if task.solver is None else type(task.solver),

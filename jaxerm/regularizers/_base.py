@@ -164,6 +164,12 @@ def is_semismooth(regularizer: Regularizer) -> bool:
     return regularizer._semismooth or terms_of(regularizer) is not None
 
 
+def without_ridge(regularizer: Regularizer) -> Any:
+    """Mark the features that have no ℓ2 strength. With any, there may be many minimisers."""
+    terms = terms_of(regularizer)
+    return True if terms is None or terms.l2 is None else terms.l2 == 0
+
+
 def terms_of(regularizer: Regularizer) -> Terms | None:
     """Return a regularizer's terms, if it has any."""
     return None if type(regularizer).terms is Regularizer.terms else regularizer.terms()

@@ -193,6 +193,47 @@ def test_nor_have_their_features_on_separable_tall_data(traced):
         assert_allclose(altered.theta[k], given.theta[k], atol=1e-6)
 
 
+@pytest.mark.parametrize("how", ["grad", "vmap"])
+def test_nor_under_a_transformation(how):
+    tall, fold = np.random.default_rng(0).normal(size=(40, 20)), np.arange(40) % 5
+    weights, problem = 1.0 * (fold != np.arange(5)[:, None]), (tall[:, 0] > 0, "squared_hinge")
+
+    def batch(lam, rows):
+        fit = je.fit_batch(rows, *problem, je.L2Penalty(lam), weights=weights, intercept=True)
+        return fit.objective.sum(), fit.theta
+
+    def mapped(lam, rows):
+        def one(own):
+            return je.fit(rows, *problem, je.L2Penalty(lam), weights=own, intercept=True).theta
+
+        return None, jax.vmap(one)(weights)
+
+    separators = jax.jit(jax.grad(batch, has_aux=True) if how == "grad" else mapped)
+    given, altered = (
+        separators(0.0, rows)[1][0] for rows in (tall, np.where(weights[0, :, None], tall, 3))
+    )
+    assert np.abs(given).max() > 1
+    assert_allclose(altered, given, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("loss", "d", "storage"),
+    [("square", 5, np.asarray), ("logistic", 900, np.asarray), ("logistic", 900, je.sparse)],
+)
+def test_nor_between_columns_that_a_lasso_cannot_tell_apart(loss, d, storage):
+    rows, fold = np.random.default_rng(0).normal(size=(40, d)), np.arange(40) % 5
+    rows[:, 0] *= fold > 0
+    rows[:, 1], altered = rows[:, 0], rows.copy()
+    altered[:, 1] = np.where(fold == 0, 9, rows[:, 0])
+    problem, weights = (np.sign(rows[:, 0] + 0.1), loss), fold != np.arange(5)[:, None]
+    one, other = (
+        je.fit_batch(storage(X), *problem, je.L1Penalty(0.05), weights=weights, intercept=True)
+        for X in (rows, altered)
+    )
+    assert one.theta[0, :2].sum() > 0.5
+    assert_allclose(other.theta[0], one.theta[0], atol=1e-4)
+
+
 def test_a_label_left_out_has_no_say_within_bounds():
     wide, labels = np.random.default_rng(0).normal(size=(30, 40)), Y[:30, 0] > 5
     given, flipped = (

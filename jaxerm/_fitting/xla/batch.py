@@ -15,6 +15,7 @@ from jaxerm._fitting.xla.plan import Stage
 from jaxerm._fitting.xla.stages import Outcome, in_working_dtype, run_alone, run_stage
 from jaxerm._problem.problem import Problem
 from jaxerm._runtime.chunks import map_chunks
+from jaxerm.regularizers._base import without_ridge
 from jaxerm.solvers._base import Solver, Stop
 
 
@@ -58,12 +59,13 @@ def run_batch(stage: Stage, batch: Batch, task: Task, last: Outcome | None) -> O
         assert shared.problem is not None
         return along_path(run, share, shared.problem, members[0], stage.anchors, task.stop)
     outcomes = run(share(weights), members, None, None)
-    if stage.checks is not None or not batch.holds_out(task):
+    holds_out = batch.varies("data.weights") and task.metric_weights is None
+    if stage.checks is not None or not holds_out:
         return outcomes
     # Where a traced strength is zero, held-out rows have helped to choose among the minimisers.
     # Such a member starts again in the last stage, on a design of its own.
     regularizer = batch.by_member_and_feature(task.data.regularizer)
-    is_free = jnp.atleast_2d(regularizer.unrestrained()).any(1)
+    is_free = jnp.atleast_2d(without_ridge(regularizer)).any(1)
     return Outcome(outcomes.fit, outcomes.is_open | is_free, outcomes.is_near & ~is_free)
 
 

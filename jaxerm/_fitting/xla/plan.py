@@ -206,7 +206,7 @@ def _anchors(traits: Traits, batch: Batch, machine: Machine) -> int:
 
 def _last_stage(traits: Traits, batch: Batch | None, machine: Machine) -> Stage:
     if traits.planned and not traits.restrained:  # A traced strength may turn out to be zero.
-        traits = traits._replace(unpenalised=True)
+        traits = traits._replace(lacks_ridge=True)
     if may_widen(traits, machine):
         wide = traits.widened()
         form, linear_solver = _layout(wide, batch, machine)
@@ -250,7 +250,7 @@ def choose_checks(traits: Traits, form: Form, linear_solver: LinearSolver) -> Ch
 
 def sweeps_at_once(traits: Traits, batch: Batch, machine: Machine) -> int:
     """Return how many reweightings of a sweep to fit as one batch, so as to fill the device."""
-    if machine.cache is not None or traits.unpenalised:  # The sweeps could then share no design.
+    if machine.cache is not None or traits.lacks_ridge:  # The sweeps could then share no design.
         return 1
     affordable = traits.memory // (2 * batch.size * layout.product_bytes(traits))
     return max(min(math.ceil(_BUSY_SCORES / (batch.size * traits.n)), affordable), 1)

@@ -114,7 +114,7 @@ def _stop(
     # A refit that took no step would show no effect of its data. And under a strong regularizer
     # θ = 0 meets `tol`, but has lost the direction of θ.
     must_move = task.init is not None or not (problem.regularizer._zeroes or is_guessed)
-    # A start that float32 found may meet `tol` too, with half of the digits that one step gives.
+    # A start from float32 can meet `tol` while θ has only float32's digits, so it too takes a step.
     least = 1 + (start.steps if stage.checks is None else 0)
     return Stop(task.stop.tol, most, least if must_move and stage.solver is not None else None)
 
@@ -162,7 +162,9 @@ def _is_open(stage: Stage, problem: Problem, fit: Fit, end: Conclusion, stop: St
 
 def _better(new: Fit, old: Fit) -> Fit:
     """Keep the earlier stage's numbers if the later one fails, and does worse."""
-    highest = jnp.maximum(old.objective, old.gap)  # A larger gap says that rounding hides the rest.
+    # An objective that is below its own gap is unreliable, so the gap stands in for it.
+    highest = jnp.maximum(old.objective, old.gap)
     worse = ~(new.gap <= old.gap) | ~(new.objective <= (1 + ROUNDING_SHARE) * highest)
     worse &= ~new.converged & jnp.isfinite(old.objective)
+    worse &= new.status != Status.INVALID_INPUT.value  # Rounded data may have looked valid.
     return select(worse, old.replace(status=new.status, steps=new.steps, history=new.history), new)

@@ -79,3 +79,11 @@ def test_the_derivative_has_the_digits_of_float64():
     p = 1 / (1 + np.exp(-X @ point))
     hessian = X.T @ (X * (p * (1 - p))[:, None]) / len(X) + 0.01 * np.eye(5)
     assert_allclose(jax.jit(jax.jacfwd(theta))(0.01), -np.linalg.solve(hessian, point), rtol=1e-8)
+
+
+@pytest.mark.slow
+def test_a_value_that_only_rounding_makes_valid_gives_nan():
+    X, y, _ = sample("logistic", 200, 5)
+    fit = jax.jit(lambda lam: je.fit(X, y, "logistic", je.L2Penalty(lam)))(-1e-60)
+    assert fit.status == je.Status.INVALID_INPUT
+    assert np.isnan(fit.theta).all() and np.isnan(fit.objective)

@@ -121,6 +121,15 @@ class Columns {
              });
   }
 
+  // Returns √(Σ wᵢAᵢⱼ²) for the column j of each entry.
+  [[nodiscard]] Numbers weighted_norms(const Numbers& weights, Team& team) const {
+    Numbers norms(entries());
+    // The constant covers squares that underflow.
+    for_moments(all_, weights, team,
+                [&](Index t, Moments sums) { norms[t] = std::sqrt(sums.second) + 1e-150; });
+    return norms;
+  }
+
  private:
   static constexpr Index kMostParts = 16;
   static constexpr Index kCyclesPerPart = Index{1} << 15;
@@ -258,10 +267,7 @@ class Columns {
   void measure(Team& team) {
     Numbers ones = over_rows();
     std::ranges::fill(ones.lanes(), kOne);
-    norms_ = Numbers(entries());
-    // The constant covers squares that underflow.
-    for_moments(all_, ones, team,
-                [&](Index t, Moments sums) { norms_[t] = std::sqrt(sums.second) + 1e-150; });
+    norms_ = weighted_norms(ones, team);
     if (std::isfinite(norms_.dot(norms_))) return;
     is_finite_ = !std::isnan(sum_of_products_with_zero(team));
   }

@@ -16,10 +16,21 @@ struct Objective {
         r(call, columns, member),
         x(columns.entries()),
         gradient(columns.entries()),
+        own_norms(columns.norms()),
         at(new_scores()) {}
 
   [[nodiscard]] Scores new_scores() const {
     return {.values = A.over_rows(), .slopes = A.over_rows(), .curvatures = A.over_rows()};
+  }
+
+  // Call this when the rows' weights have changed.
+  void measure_columns() {
+    if (!call.has(kWeights)) return;
+    Numbers counted = A.over_rows();
+    for (Index i = 0; i < loss.rows().design().rows(); ++i) {
+      counted.lanes()[i] = loss.rows().weights(0, i) > 0 ? kOne : kZero;
+    }
+    own_norms = A.weighted_norms(counted, team);
   }
 
   // Evaluates the loss at a point, from fresh scores.
@@ -90,6 +101,9 @@ struct Objective {
   Regularizer r;
   double level = 1;  // Of the regularizer.
   Numbers x, gradient;
+  // The columns' norms over the rows of positive weight. The solvers rank features by these, so
+  // that held-out rows have no say among many minimisers.
+  Numbers own_norms;
   Scores at;  // Steps update the scores, so they hold Ax only up to the rounding of those steps.
 };
 

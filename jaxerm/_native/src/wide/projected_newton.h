@@ -132,10 +132,10 @@ class ProjectedNewton {
       const Regularizer::Terms r = terms(group);
       const double excess = violation(group, r);
       if (is_inside(group, r)) {
-        squares += std::pow(excess / group.norm(f_.A.norms()), 2);
+        squares += std::pow(excess / group.norm(f_.own_norms), 2);
         ++inside;
       } else if (excess > 0) {
-        candidates.emplace_back(-excess / group.norm(f_.A.norms()), k);
+        candidates.emplace_back(-excess / group.norm(f_.own_norms), k);
       }
     }
     const double typical = std::sqrt(squares / static_cast<double>(std::max(inside, Index{1})));

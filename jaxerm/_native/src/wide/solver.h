@@ -34,6 +34,7 @@ class Solver {
     }
     path_.forget();
     rows_.load_rows(in_all_lanes(member));
+    f_.measure_columns();
     newton_.forget();
     intercept_newton_.forget();
     f_.loss.multipliers = f_.A.over_rows();
@@ -108,7 +109,7 @@ class Solver {
   // can then move its own score by only a few times its slope. Beyond it, rows act as constraints.
   [[nodiscard]] double gentle_curvature() const {
     const auto rows = static_cast<double>(f_.call.rows());
-    const double found = 16 * f_.r.plain_ridge() * rows * rows / f_.A.norms().dot(f_.A.norms());
+    const double found = 16 * f_.r.plain_ridge() * rows * rows / f_.own_norms.dot(f_.own_norms);
     return found > 0 ? found : kInfinity;
   }
 
@@ -266,7 +267,7 @@ class Solver {
       if (groups[k].norm(f_.x) > 0 || (r.l1 == 0 && r.lower < r.upper)) {
         chosen.push_back(groups[k]);
       } else if (pull > Regularizer::kNear * r.l1) {
-        candidates.emplace_back((r.l1 - pull) / groups[k].norm(f_.A.norms()), k);
+        candidates.emplace_back((r.l1 - pull) / groups[k].norm(f_.own_norms), k);
       }
     }
     const Index most = std::max(kFewestCandidates, std::ssize(chosen));
