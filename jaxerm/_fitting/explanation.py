@@ -95,7 +95,7 @@ def _notes(stage: Stage, is_optional: bool) -> list[str]:
     notes = {
         "It runs in float64.": stage.widened,
         "It runs in float32, to find a start for the next stage.": stage.narrowed,
-        "Of several minimisers, it gives the shortest.": checks.shortens,
+        "Of several minimisers, it gives the shortest.": checks.minimises_norm,
         "It looks for a direction along which the loss falls for ever.": checks.seeks_separation,
         "The dual point is projected on Xᵀs = 0 for features with little or no penalty.": (
             checks.corrector

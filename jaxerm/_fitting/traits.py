@@ -54,12 +54,12 @@ class Traits(NamedTuple):
     absent: bool
     """Whether there is no regularizer."""
     restrained: bool
-    """Whether its numbers are known to leave no direction free."""
+    """Whether every feature is known to have a positive penalty or a finite ball."""
     lacks_ridge: bool
     """Whether some feature is known to have no ℓ2 strength, so that minimisers may be many."""
     sampled: bool
     """Whether the weights are a study's draws from a population, and so hold no rows out."""
-    holds: bool
+    fixes_features: bool
     """Whether infinite weights may hold features at zero."""
     spectral: bool
     """Whether `Spectral` takes the loss with the regularizer."""
@@ -96,9 +96,9 @@ class Traits(NamedTuple):
         differ in their weights and may have many minimisers: a shared design would let the rows of
         weight zero decide which minimiser is found.
         """
-        holds_differ = self.holds and batch.varies("data.regularizer.weights")
+        zeros_differ = self.fixes_features and batch.varies("data.regularizer.weights")
         holds_out = batch.varies("data.weights") and not self.sampled
-        return batch.varies("data.X") or holds_differ or (self.lacks_ridge and holds_out)
+        return batch.varies("data.X") or zeros_differ or (self.lacks_ridge and holds_out)
 
     def widened(self) -> Self:
         return self._replace(itemsize=8, is_copy=True)
@@ -162,7 +162,7 @@ class Traits(NamedTuple):
             restrained=not is_traced(free) and not np.any(free),
             lacks_ridge=lacks_ridge,
             sampled=task.metric_weights is not None,
-            holds=data.holds,
+            fixes_features=data.holds,
             spectral=Spectral.takes(loss, regularizer),
             solver=None if task.solver is None else type(task.solver),
             warm=task.init is not None,

@@ -20,7 +20,7 @@ _UNCHASED_SHARE = ROUNDING_SHARE / 64
 
 
 def allowance(problem: Problem, objective: Array, tol: Any) -> Array:
-    """Return the measured gap at which a solver has done its work."""
+    """Return the estimated gap at which a solver may stop: `tol`, plus what rounding explains."""
     size, units = (
         problem.objective_size(objective),
         SMOOTH_UNITS if problem.loss.smooth else KINK_UNITS,
@@ -47,7 +47,7 @@ def fits_exactly(problem: Problem, x: Array, intercept: Array, gap: Array, eps: 
     theta, loss = problem.theta(x), problem.loss
     u, sizes = problem.loss_inputs(x), problem.input_sizes(x)
     losses, intercept = loss.phi(u), jnp.abs(intercept)[..., None]
-    # A row is also moved by the others' rounding. Their geometric mean is deaf to outliers.
+    # A row is also moved by the others' rounding. Their geometric mean ignores outliers.
     floored = jnp.where(sizes > 0, sizes, problem.average(sizes) * eps)
     usual = jnp.exp(problem.output_means(jnp.log(floored)))
     noise = NOISE_UNITS * eps * (sizes + jnp.nan_to_num(usual) + theta.any() * intercept)

@@ -75,7 +75,7 @@ class Stop(NamedTuple):
     """How many steps to take from a start that meets `tol` already, unless it is exact."""
 
     def met(self, problem: Problem, best: Incumbent) -> Array:
-        """Tell whether the steps have done their work."""
+        """Tell whether the estimated gap is small enough to stop."""
         allowed = _AIM * allowance(problem, best.objective, self.tol)
         return (best.gap <= allowed) & jnp.isfinite(allowed)
 

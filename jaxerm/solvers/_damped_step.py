@@ -21,7 +21,7 @@ _LOST_CURVATURE = 1.5
 _FAR_MARGIN = 64
 """Beyond this, a row's damping falls, so that one with huge entries does not hold the others."""
 _MOVING_POWER = 0.7
-"""After a step that gains more than tol to this power, the next still changes θ by much."""
+"""After a step that lowers the objective by more than tol to this power, one more is taken."""
 
 
 class Iterate(NamedTuple):

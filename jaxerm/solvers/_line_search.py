@@ -14,7 +14,7 @@ _MOST_TRIALS = 30
 _FLAT_ENOUGH = 0.1
 """The search ends once the slope is this share of the first."""
 _TOO_STEEP = 10
-"""Newton's guess crawls down an exponential, so a slope this many times the first is bisected."""
+"""Bisect where the slope is this many times the first: Newton's guess is slow on an exponential."""
 _RETREAT = 16
 
 

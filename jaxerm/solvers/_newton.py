@@ -21,7 +21,7 @@ from jaxerm.solvers._refinement import refine
 _TIGHTER = 64
 """The active set shows only at a gap this many times below the one that counts as converged."""
 _PATIENCE = 12
-"""Steps without a gain after which rounding is taken to have won."""
+"""After this many steps without a gain, the solver is taken to have stalled at rounding."""
 _GAP_GAIN, _MERIT_GAIN_UNITS = 0.9, 8
 """A step gains if it shrinks the gap by this factor, or the merit by this many ε."""
 

@@ -12,8 +12,8 @@ from jaxerm.solvers._barrier import Pairs
 
 _SIDES = 1, -1
 _LONGEST_DIRECTION = 2**0.5
-"""w must be free to leave its ball, which is how a group at zero wakes up, but tangents mislead
-from afar."""
+"""w may leave the unit ball, so that a group at zero can become active. Its length is capped,
+because the linearised equations are poor far outside."""
 
 
 class BoundsBarrier:

@@ -75,7 +75,7 @@ class _WithMetric(Solver):
         metric, sparse = self.metric, problem.regularizer._zeroes
 
         def not_rounding(gain: Array, objective: Array) -> Any:
-            """Tell whether a step is worth taking: one that is all rounding only spoils zeros."""
+            """Tell whether a step gains more than rounding. A smaller one only spoils zeros."""
             return not sparse or gain > (_NOISE_UNITS * problem.eps) ** 2 * objective
 
         def step(state: _State) -> _State:

@@ -84,7 +84,11 @@ def certify(
 
 
 def _pays_at_kinks(problem: Problem, primal: Primal, unrounded: Array) -> Array:
-    """Tell whether a stretch could gain. Away from a kink, a row's two ends cancel in their sum."""
+    """Tell whether scaling θ up could lower the bound on the objective.
+
+    The losses at the two ends of a margin's rounding interval average to its loss, unless a kink
+    lies between them.
+    """
     low, high = (problem.objective(primal.x, end) for end in primal.ends)
     return low + high > (2 + _STRETCH_GAIN) * unrounded
 

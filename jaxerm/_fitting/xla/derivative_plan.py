@@ -15,7 +15,7 @@ from jaxerm.solvers import ProjectedGradient, Solver
 from jaxerm.solvers._refinement import Refined, refine_and_probe, refine_smooth
 
 _CHUNK, _RIGHT_SIDES = 64, 256
-"""Below these lengths, products that a chunk shares lose more than the cache gains."""
+"""The least chunks of members and of right sides: fewer make slow matrix products on a CPU."""
 _SPARE_BLOCKS = 16
 _SMOOTH_ACCURACY, _KINKED_ACCURACY = 0.7, 0.85
 """An active set shows only at a smaller gap than a smooth refinement needs."""
@@ -32,7 +32,8 @@ class DerivativePlan(NamedTuple):
         accuracy: The descent goes on to a relative gap of ε to this power.
         refine: What then solves the KKT system.
         solves_once: Whether a derivative needs no iterative refinement. That holds for a Cholesky
-            factor in float64 with no active set: its error is the one that `refine` estimates.
+            factor in float64 with no active set. `refine_smooth` estimates the error of that same
+            solve, and the derivative is NaN if the error is too large.
         checks: As for a `Stage`.
         completes: Whether it takes the place of the fit's last stage, and so gives the status.
         chunk: How many members to factorise at a time.

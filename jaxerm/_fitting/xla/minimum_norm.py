@@ -17,7 +17,7 @@ _FAINT_UNITS = 64
 """A ridge this many ε of a column's own curvature is too faint for Newton's steps to follow."""
 
 
-def may_be_loose(problem: Problem) -> Array:
+def may_be_nonunique(problem: Problem) -> Array:
     """Tell whether the regularizer leaves room for several minimisers."""
     return _loose(problem).any()
 

@@ -29,14 +29,14 @@ _BUSY_SCORES = 2**24
 _CHUNK_BYTES = 2**23
 """A CPU divides the operations of a chunk this large among its cores."""
 _SHARED_CHUNK = 128
-"""Below this length, products that a chunk shares lose more than a CPU's cache gains."""
+"""The least chunk of members on one design: fewer make slow matrix products on a CPU."""
 _WIDE_CHUNK = 8
-"""So many members on a CPU, where each has vectors or a working set as large as the cache."""
+"""The chunk on a CPU if each member has vectors, or a working set, as large as the cache."""
 _LARGEST_HESSIAN = 2048
 _SLOW_STEP = 2**34
 """So many multiplications take about 0.1 s in a consumer GPU's float64."""
 _ADVICE = 4 / 3
-"""Blocks and copies grow with the budget, up to a quarter of it, so advice must allow for them."""
+"""A refusal advises this multiple of the memory needed, since copies may take a quarter of it."""
 _LAST_STAGE_BYTES, _LAST_STAGE_BYTES_ON_CPU = 2**25, 2**23
 """Few members reach the last stage, so the scratch memory that `jit` reserves for it is small."""
 
@@ -45,12 +45,12 @@ class Checks(NamedTuple):
     """The rare work, which is slow to compile, and so is left to a last stage if possible.
 
     Attributes:
-        shortens: Whether to choose the shortest of several minimisers.
+        minimises_norm: Whether to choose the shortest of several minimisers.
         seeks_separation: Whether to look for a direction along which the loss falls for ever.
         corrector: What projects the dual point on Xᵀs = 0, for features with little or no penalty.
     """
 
-    shortens: bool = False
+    minimises_norm: bool = False
     seeks_separation: bool = False
     corrector: LinearSolver | None = None
 
@@ -103,7 +103,7 @@ class Plan(NamedTuple):
 def plan(traits: Traits, batch: Batch | None, machine: Machine) -> Plan:
     """Choose how to solve a call, or refuse it."""
     first, last = _first_stage(traits, batch, machine), _last_stage(traits, batch, machine)
-    if not traits.planned:  # Its gap should not depend on whether steps are left for another stage.
+    if not traits.planned:  # This may be the only stage, so it must run the checks itself.
         first = first._replace(checks=choose_checks(traits, first.form, first.linear_solver))
         return Plan((first, last) if last.widened else (first,))
     if first.solver == last.solver and traits.absent:  # Every member needs the checks.
@@ -122,7 +122,7 @@ def plan(traits: Traits, batch: Batch | None, machine: Machine) -> Plan:
 def _may_narrow(traits: Traits, first: Stage) -> bool:
     """Tell whether a float32 copy fits, and would save steps.
 
-    It saves none of `Spectral`'s, and a quadratic loss has only one Gram matrix to form.
+    A start saves `Spectral` no steps, and a quadratic loss costs one Gram matrix from any start.
     """
     is_cold = traits.exhaustive and not traits.warm
     saves = is_cold and first.solver != Spectral() and not traits.quadratic
@@ -217,8 +217,8 @@ def _last_stage(traits: Traits, batch: Batch | None, machine: Machine) -> Stage:
     chunk = _chunk(traits, batch, form, member)
     if not traits.absent and traits.planned:
         room = _LAST_STAGE_BYTES if machine.cache is None else _LAST_STAGE_BYTES_ON_CPU
-        held = member + _own_designs(traits, batch) * traits.itemsize * traits.entries
-        chunk = min(chunk, max(room // held, 1))
+        bytes_per_member = member + _own_designs(traits, batch) * traits.itemsize * traits.entries
+        chunk = min(chunk, max(room // bytes_per_member, 1))
     solver, checks = last_solver(traits, linear_solver), choose_checks(traits, form, linear_solver)
     stage = Stage(
         solver, form, linear_solver, chunk, not traits.checked, _own_designs(traits, batch)
@@ -240,9 +240,11 @@ def last_solver(traits: Traits, linear_solver: LinearSolver) -> Solver | None:
 
 
 def choose_checks(traits: Traits, form: Form, linear_solver: LinearSolver) -> Checks:
-    faint = traits.ridge and not form.row_space  # A ridge may be lost in rounding.
+    ridge_may_vanish = traits.ridge and not form.row_space  # A weak one is lost in rounding.
     return Checks(
-        (faint or not traits.restrained) and linear_solver.forms_gram and traits.has_terms,
+        (ridge_may_vanish or not traits.restrained)
+        and linear_solver.forms_gram
+        and traits.has_terms,
         traits.lacks_minimum and not traits.restrained,
         layout.choose_linear_solver(traits, traits.d + traits.intercept),
     )

@@ -122,9 +122,9 @@ def _stop(
 def checked(checks: Checks | None, problem: Problem, best: Incumbent, stop: Stop) -> Proposal:
     """Settle what no gap shows: which of several minimisers to give, and whether there is one."""
     may_move, no = stop.max_steps > 0, jnp.bool_(False)
-    if checks and checks.shortens:
+    if checks and checks.minimises_norm:
         shorten = functools.partial(minimum_norm.shortest, problem, stop)
-        best = only_if(minimum_norm.may_be_loose(problem) & may_move, shorten, best)
+        best = only_if(minimum_norm.may_be_nonunique(problem) & may_move, shorten, best)
     if not (checks and checks.seeks_separation):
         return Proposal(best)
     wanted = separation.is_possible(problem) & may_move
@@ -156,7 +156,7 @@ def _is_open(stage: Stage, problem: Problem, fit: Fit, end: Conclusion, stop: St
     is_unsettled |= (fit.status == Status.MAX_STEPS.value) & end.meets_tol
     if stage.checks is not None:
         return is_unsettled
-    needs_checks = minimum_norm.may_be_loose(problem) | separation.is_possible(problem)
+    needs_checks = minimum_norm.may_be_nonunique(problem) | separation.is_possible(problem)
     return is_unsettled | (needs_checks & (stop.max_steps > 0))
 
 

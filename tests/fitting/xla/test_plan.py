@@ -74,7 +74,7 @@ def test_a_named_solver_goes_first(solver, shape, loss, regularizer, first):
 
 def test_a_first_stage_is_left_out_where_it_saves_nothing():
     (stage,) = planned((500, 30), "logistic", None).stages
-    assert stage.checks.shortens and stage.checks.seeks_separation and stage.checks.corrector
+    assert stage.checks.minimises_norm and stage.checks.seeks_separation and stage.checks.corrector
     assert not planned((500, 30), "logistic", RIDGE).stages[-1].checks.seeks_separation
     calls = [((500, 30), "f4"), ((10_000, 100), "f4"), ((10_000, 100), "f8")]
     assert [planned(s, "logistic", RIDGE, dtype).needed_from for s, dtype in calls] == [1, 0, 1]
