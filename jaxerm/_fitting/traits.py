@@ -122,13 +122,9 @@ class Traits(NamedTuple):
         spelt_out, float64 = terms_of(regularizer), data.X.dtype == np.float64
         terms, has_terms = spelt_out or Terms(), spelt_out is not None
         known = (second_order := is_semismooth(regularizer)) and not is_traced(data.regularizer)
-        free: Any = True
-        lacks_ridge = (terms_of(data.regularizer) or Terms()).l2 is None
-        if known:
-            concrete = data.regularizer.map_numbers(np.asarray)
-            concrete = batch.by_member_and_feature(concrete) if batch else concrete
-            free, zeros = concrete.unrestrained(), without_ridge(concrete)
-            lacks_ridge |= not is_traced(zeros) and bool(np.any(zeros))
+        members = data.regularizer.map_numbers(np.asarray) if known else data.regularizer
+        members = batch.by_member_and_feature(members) if batch else members
+        free, no_ridge = members.unrestrained() if known else True, without_ridge(members)
         exhaustive = not is_traced(stop) and bool(
             np.asarray(stop.tol) <= data.X.dtype.type(default_tol(loss.smooth, float64))
             and np.asarray(stop.max_steps) >= Newton.default_steps
@@ -160,7 +156,7 @@ class Traits(NamedTuple):
             uniform=all(number.ndim == 0 for number in varying),
             absent=has_terms and terms.l1 is None and terms.l2 is None and not terms.limits,
             restrained=not is_traced(free) and not np.any(free),
-            lacks_ridge=lacks_ridge,
+            lacks_ridge=not is_traced(no_ridge) and bool(np.any(no_ridge)),
             sampled=task.metric_weights is not None,
             fixes_features=data.holds,
             spectral=Spectral.takes(loss, regularizer),
