@@ -15,7 +15,7 @@ from jaxerm.solvers._line_search import LONGEST_STEP, line_search
 _DAMPING_FACTOR = 8
 """Row damping grows by this after a step that was cut as much, and otherwise falls by it."""
 _FIRST_DAMPING = 1 / 1024
-"""Its least raised value, relative to the typical curvature."""
+"""Its least raised value, relative to the typical curvature, which is its greatest."""
 _LOST_CURVATURE = 1.5
 """The true curvature along a step may exceed the factorisation's by this much."""
 _FAR_MARGIN = 64
@@ -51,7 +51,11 @@ class Damping(NamedTuple):
     """Levenberg-Marquardt terms that keep Newton steps on a smooth loss sound."""
 
     rows: Array
-    """Curvature added to every row, raised when the line search cuts steps short."""
+    """Curvature added to rows where the loss is a sloping line, raised when a step is cut short.
+
+    Rows where the loss is flat get none. Damping them would outweigh a weak penalty, which is all
+    that should move θ in the directions that only they constrain.
+    """
     columns: Array
     """Relative curvature added to every coordinate, raised when rounding took some away."""
 
@@ -63,10 +67,12 @@ class Damping(NamedTuple):
         self, problem: Problem, u: Array, typical_curvature: Array
     ) -> tuple[Array, Array, Array]:
         """Return the rows' curvature, the columns' own, and what to add to the diagonal."""
-        added = jnp.maximum(self.rows, problem.eps * typical_curvature)
+        own = problem.curvature(u)
+        is_line = (own < _FIRST_DAMPING * typical_curvature) & (problem.loss.phi_prime(u) != 0)
+        added = jnp.maximum(jnp.where(is_line, self.rows, 0), problem.eps * typical_curvature)
         if problem.loss._classifies and not problem.loss._shift_invariant:
             added /= 1 + jnp.square(u / _FAR_MARGIN)
-        curvature = problem.curvature(u) + added
+        curvature = own + added
         sizes = problem.average(curvature) * jnp.square(problem.scale)
         return curvature, sizes, times(sizes, self.columns)
 
@@ -99,7 +105,8 @@ def damped_step(
     length = line_search(problem, u, move, of_loss, of_rest, longest)
 
     cut = length < jnp.minimum(longest, 1) / _DAMPING_FACTOR
-    raised = jnp.maximum(_DAMPING_FACTOR * damping.rows, _FIRST_DAMPING * setting.typical_curvature)
+    typical = setting.typical_curvature
+    raised = jnp.clip(_DAMPING_FACTOR * damping.rows, _FIRST_DAMPING * typical, typical)
     missing = divide(of_loss + of_rest - assumed, jnp.sum(sizes * step * step))
     lost = (assumed > 0) & (of_loss + of_rest > _LOST_CURVATURE * assumed)
     damping = Damping(

@@ -87,6 +87,19 @@ def test_tiny_l1_penalty_picks_the_sparse_interpolant():
     assert_allclose(fit.theta, [0, 0, 1 - 1e-6], rtol=1e-12)
 
 
+@pytest.mark.parametrize("lam", [1e-7, 1e-9])
+def test_a_weak_ridge_on_separable_data_with_the_squared_hinge(lam):
+    random = np.random.default_rng(0)
+    X = random.normal(size=(6, 100, 50))
+    y = np.sign(X @ random.normal(size=50))
+    fits = je.fit_batch(X, y, "squared_hinge", je.L2Penalty(lam)).check()
+    for rows, theta in zip(X * y[..., None], np.asarray(fits.theta), strict=True):
+        # The minimiser is the ridge regression of 1 on the rows whose margin is below 1.
+        rows = rows[rows @ theta < 1]
+        duals = np.linalg.solve(rows @ rows.T + 50 * lam * np.eye(len(rows)), np.ones(len(rows)))
+        assert_allclose(theta, duals @ rows, atol=1e-5)
+
+
 def test_zero_objective_converges():
     fit = je.fit(Q, np.full(4, 3.0), "square", je.L1Penalty(0.1), intercept=True).check()
     assert_array_equal([*fit.theta, fit.intercept, fit.gap], [0, 0, 3, 0])
