@@ -63,10 +63,7 @@ class Damping(NamedTuple):
     def none(cls, like: Array) -> Self:
         return cls(*jnp.zeros(2, like.dtype))
 
-    def apply(
-        self, problem: Problem, u: Array, typical_curvature: Array
-    ) -> tuple[Array, Array, Array]:
-        """Return the rows' curvature, the columns' own, and what to add to the diagonal."""
+    def apply(self, problem: Problem, u: Array, typical_curvature: Array) -> "Damped":
         own = problem.curvature(u)
         is_line = (own < _FIRST_DAMPING * typical_curvature) & (problem.loss.phi_prime(u) != 0)
         added = jnp.maximum(jnp.where(is_line, self.rows, 0), problem.eps * typical_curvature)
@@ -74,7 +71,19 @@ class Damping(NamedTuple):
             added /= 1 + jnp.square(u / _FAR_MARGIN)
         curvature = own + added
         sizes = problem.average(curvature) * jnp.square(problem.scale)
-        return curvature, sizes, times(sizes, self.columns)
+        return Damped(self, curvature, sizes, times(sizes, self.columns))
+
+
+class Damped(NamedTuple):
+    """The loss's Hessian at one point, with a damping applied."""
+
+    damping: Damping
+    curvature: Array
+    """That of each row."""
+    sizes: Array
+    """Roughly the Hessian's diagonal."""
+    added: Array
+    """What the damping of the columns adds to the diagonal."""
 
 
 class Direction(NamedTuple):
@@ -89,7 +98,7 @@ def damped_step(
     problem: Problem,
     iterate: Iterate,
     setting: Setting,
-    damping: Damping,
+    damped: Damped,
     direction: Direction,
     of_rest: Array,
     longest: Any,
@@ -99,7 +108,7 @@ def damped_step(
     `of_rest` is the second derivative along it of everything but the loss.
     """
     (step, move, assumed), u = direction, iterate.u
-    curvature, sizes, _ = damping.apply(problem, u, setting.typical_curvature)
+    damping, curvature, sizes, _ = damped
     of_loss = problem.mean(curvature * move * move)
     longest = jnp.where(setting.going, longest, 0)
     length = line_search(problem, u, move, of_loss, of_rest, longest)
@@ -128,11 +137,11 @@ def step(problem: Problem, iterate: Iterate, setting: Setting) -> Iterate:
     """Step under an ℓ2 penalty or none."""
     theta, damping, model = problem.theta(iterate.x), iterate.memory, problem.model
     ridge = model.curvature(theta, theta[:0])
-    curvature, _, added = damping.apply(problem, iterate.u, setting.typical_curvature)
+    damped = damping.apply(problem, iterate.u, setting.typical_curvature)
     gradient = problem.loss_gradient(problem.loss.phi_prime(iterate.u))
     downhill = -gradient - problem.pad(ridge * theta)
-    step = setting.factor(curvature, problem.pad(ridge) + added, True)(downhill)
-    move = problem.linearized(curvature).input_step(step)
+    step = setting.factor(damped.curvature, problem.pad(ridge) + damped.added, True)(downhill)
+    move = problem.linearized(damped.curvature).input_step(step)
     direction = Direction(step, move, jnp.sum(downhill * step))
     of_rest = jnp.sum(ridge * jnp.square(problem.theta(step)))
-    return damped_step(problem, iterate, setting, damping, direction, of_rest, LONGEST_STEP)[0]
+    return damped_step(problem, iterate, setting, damped, direction, of_rest, LONGEST_STEP)[0]

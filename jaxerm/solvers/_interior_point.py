@@ -79,7 +79,8 @@ def _smooth_step(
     problem: Problem, iterate: Iterate, setting: Setting, barrier: RegularizerBarrier
 ) -> Iterate:
     pairs, _, damping = iterate.memory
-    curvature, _, added = damping.apply(problem, iterate.u, setting.typical_curvature)
+    damped = damping.apply(problem, iterate.u, setting.typical_curvature)
+    curvature, added = damped.curvature, damped.added
     solve = setting.factor(
         curvature, problem.pad(barrier.diagonal) + added, _free(problem, barrier), barrier.coupling
     )
@@ -97,7 +98,7 @@ def _smooth_step(
     # The duals of a smooth loss are phi'(u), so x and the multipliers take one step length.
     longest = jnp.minimum(primal, dual)
     rest = barrier.second_derivative(problem.theta(direction.step))
-    new, length = damped_step(problem, iterate, setting, damping, direction, rest, longest)
+    new, length = damped_step(problem, iterate, setting, damped, direction, rest, longest)
     groups: Any = barrier.groups
     directions = groups and groups.turned(length * turn)
     memory = _Memory(advance(pairs, changes, length, length), directions, new.memory)
