@@ -136,9 +136,11 @@ def _by_xla(traits: Traits, batch: Batch | None, task: Task, unrounded: Unrounde
         frozen = jax.tree.map(_frozen, task)
     # The search for the exact solution keeps no history, and takes all targets as one problem.
     is_plain = task.history_length is None and not are_independent(task.data)
-    # Its members share a design, which would let held-out rows choose among many minimisers.
+    # In it, members with one X share a design, through which held-out rows could choose among many
+    # minimisers. Traced weights may yet become such members, under `vmap`.
     may_hold_out = is_traced(task.data.weights) or (batch and batch.varies("data.weights"))
-    is_plain &= not may_hold_out or (traits.restrained and not traits.lacks_ridge)
+    if may_hold_out and not (batch and batch.varies("data.X")):
+        is_plain &= traits.restrained and not traits.lacks_ridge
     if traits.planned and traits.exhaustive and is_plain and is_staged(frozen):
         return with_warning(_exact_if_differentiated(traits, batch, task))
     fit = xla.solve(traits, batch, frozen, {})

@@ -107,3 +107,16 @@ def test_derivatives_where_huge_entries_lie_on_kinks(case, seed, member, known):
     found, wanted = at(0.0)[1], (at(1e-4)[0] - at(-1e-4)[0]) / 2e-4
     if known or not np.isnan(found).all():
         assert np.linalg.norm(found - wanted) <= 1e-3 * np.linalg.norm(wanted)
+
+
+@pytest.mark.xla
+@pytest.mark.filterwarnings("ignore")
+def test_traced_weights_cost_no_derivatives_where_members_have_their_own_data():
+    case = Case("huber", "l2 ball", TALL, False)
+    _, (X, y, weights, radii) = draw(case, 72, seed=1)
+
+    def total(radii, weights):
+        return case.fit(X, y, weights, radii).theta.sum()
+
+    with jax.enable_x64(False):
+        assert np.isnan(jax.jit(jax.grad(total))(radii, weights)).mean() < 0.15
